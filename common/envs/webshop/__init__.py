@@ -1,0 +1,164 @@
+"""WebShop (Yao et al., 2022): search a shop, choose an item and its options, and buy it."""
+
+import random
+import re
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from ...errors import UserError
+from ...records import Action, Message, Step
+from .generated import Generated
+from .official import FILES, Official
+from .pages import PAGE_SIZE, TABS, Page, compact, original
+from .reward import meets_option, score
+from .shop import Product
+
+SYSTEM = (
+    "Buy what the user asks for. End each reply with one action on its own line: search[words], "
+    "click[item code], click[option], click[buy now], click[< prev], click[next >], "
+    "click[description] or click[features]."
+)
+RENDERINGS = {"compact": compact, "original": original}
+# An action opens a line or follows a label, so that one mentioned in passing is not carried out.
+ACTION = re.compile(r"(?:^|Action:|<action>)[ \t*`]*((search|click)\[(.+)\])", re.MULTILINE)
+
+load_official = cache(Official)  # one catalogue serves all instances
+
+
+class WebShop:
+    """`data` is a folder of the benchmark's files; docs/webshop.md has the other arguments."""
+
+    def __init__(
+        self,
+        data: str | None = None,
+        pages: str = "compact",
+        catalogue: str | None = None,
+        goals: str | None = None,
+    ) -> None:
+        for name, value, known in [
+            ("pages", pages, [*RENDERINGS]),
+            ("catalogue", catalogue or "small", [*FILES]),
+            ("goals", goals or "human", ["synthetic", "human"]),
+        ]:
+            if value not in known:
+                raise UserError(f"--env-args: {name} is {' or '.join(known)}, not {value!r}")
+        if data is None and (catalogue or goals):
+            raise UserError("--env-args: catalogue and goals choose among the files of --data")
+        self.source: Generated | Official = (
+            Generated()
+            if data is None
+            else load_official(Path(data).expanduser(), catalogue, goals)
+        )
+        self.description = self.source.description
+        self.render = RENDERINGS[pages]
+
+    def tasks(self, split: str) -> list[str]:
+        return self.source.tasks(split)
+
+    def reset(self, task: str, *, seed: int) -> Step:
+        self.shop, self.goal = self.source.open(task)
+        self.page = Page()
+        return Step(
+            messages=[{"role": "system", "content": SYSTEM}, self.view()], facts=self.facts()
+        )
+
+    def parse(self, text: str) -> Action | None:
+        thought, closing, _ = text.rpartition("</think>")
+        skipped = len(thought + closing)
+        found = ACTION.search(text[skipped:])
+        if found is None:
+            return None
+        key = f"{found[2]}[{found[3].strip().lower()}]"
+        return Action(key=key, span=(skipped + found.start(1), skipped + found.end(1)))
+
+    def step(self, action: Action | None) -> Step:
+        verb, _, argument = action.key[:-1].partition("[") if action else ("", "", "")
+        if verb == "search" and argument:
+            self.page = Page(kind="results", query=argument, results=self.shop.search(argument))
+        elif verb == "click" and argument in (links := self.links()):
+            self.page = links[argument]
+        else:  # the original repeats the page and says nothing
+            refusal = {"role": "user", "content": "Invalid action."}
+            message = refusal if self.render is compact else self.view()
+            return Step(messages=[message], valid=False, facts=self.facts())
+        if self.page.kind != "done":
+            return Step(messages=[self.view()], facts=self.facts())
+        reward = score(self.page.item, self.page.chosen.values(), self.goal)
+        return Step(
+            messages=[self.view()],
+            reward=reward,
+            done=True,
+            success=reward == 1,
+            facts=self.facts(),
+        )
+
+    def links(self) -> dict[str, Page]:
+        """What can be clicked, and the page that it leads to."""
+        page = self.page
+        if page.kind in ("start", "done"):
+            return {}
+        links = {"back to search": Page()}
+        if page.kind == "results":
+            if page.number > 1:
+                links["< prev"] = replace(page, number=page.number - 1)
+            links["next >"] = replace(page, number=page.number + 1)
+            links |= {p.asin.lower(): replace(page, kind="item", product=p) for p in page.listed}
+        elif page.kind == "item":
+            links["< prev"] = replace(page, kind="results", product=None, chosen={})
+            links |= {tab: replace(page, kind=tab) for tab in TABS}
+            links["buy now"] = replace(page, kind="done")
+            for name, values in page.item.options.items():
+                links |= {v: replace(page, chosen=page.chosen | {name: v}) for v in values}
+        else:
+            links["< prev"] = replace(page, kind="item")
+        return links
+
+    def view(self) -> Message:
+        return {"role": "user", "content": self.render(self.page, self.goal.instruction)}
+
+    def facts(self) -> dict[str, object]:
+        page = self.page
+        product = page.product.asin if page.product else None
+        return {"page": page.kind, "query": page.query, "product": product, "chosen": page.chosen}
+
+    def demonstrate(self, rng: random.Random, skill: float) -> str:
+        """An expert's reply, or with probability 1 - skill that of a shopper with bad habits.
+
+        Habits rather than random slips: greedy decoding would remove slips without any training.
+        """
+        page, careless = self.page, 1 - skill
+        if page.kind == "start" or not page.listed:
+            return f"search[{self.goal.keywords}]"
+        if page.kind in TABS:
+            return "click[< prev]"
+        fitting = [product for product in page.listed if self.fits(product)]
+        if page.kind == "results":
+            hasty = rng.random() < careless / 2  # habit: open the first result
+            if not (hasty or fitting) and page.number * PAGE_SIZE < len(page.results):
+                return "click[next >]"
+            return f"click[{(page.listed if hasty or not fitting else fitting)[0].asin}]"
+        if fitting and page.item not in fitting and rng.random() >= careless:  # habit: settle
+            return "click[< prev]"
+        missing = [v for v in self.best_options(page.item) if v not in page.chosen.values()]
+        if missing and rng.random() >= careless:  # habit: buy before choosing
+            return f"click[{missing[0]}]"
+        return "click[buy now]"
+
+    def best_options(self, product: Product) -> list[str]:
+        """The values to click: for each option that the goal names, the closest on offer."""
+        best: dict[str, str] = {}
+        for name, value in self.goal.options:
+            offers = [
+                (offer != value, own_name != name, own_name, offer)
+                for own_name, values in product.options.items()
+                for offer in values
+                if own_name not in best and meets_option(offer, name, value)
+            ]
+            if offers:
+                *_, own_name, offer = min(offers)
+                best[own_name] = offer
+        return list(best.values())
+
+    def fits(self, product: Product) -> bool:
+        return score(product, self.best_options(product), self.goal) == 1
