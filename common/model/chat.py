@@ -1,0 +1,99 @@
+"""Chat messages to token ids, without ever encoding a sampled token a second time."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from typing import Any
+
+from jinja2 import TemplateError
+
+from ..errors import UserError
+from ..records import Message
+
+REPLY = "\ue000"  # private-use characters: a stand-in for a reply,
+SEAM = "\ue001"  # and a place that no token may cross
+EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}]
+
+
+class Chat:
+    """A model's tokenizer and chat template. `stop_ids` adds to the template's end of turn."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+        self.special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+        try:
+            self.template([{"role": "system", "content": "!"}, *EXCHANGE])
+            self.has_system_role = True
+        except TemplateError:
+            self.has_system_role = False
+        after = self.after_reply([EXCHANGE[0]])
+        ends = [i for i, token in enumerate(after) if token in special]
+        if not ends:
+            raise UserError("--model: its chat template ends a reply with no special token")
+        self.end_of_turn = after[: ends[0] + 1]
+        self.stop_ids = frozenset({self.end_of_turn[-1], *stop_ids})
+
+    def prompt(self, ids: list[int], messages: list[Message]) -> list[int]:
+        """`ids`, which are empty or end with a reply, then `messages`, then the cue to reply.
+
+        Rendering the whole history again would not do: templates rewrite earlier turns, and
+        decoded text need not encode to the tokens that were sampled.
+        """
+        messages = self.tidy(messages)
+        if not ids:
+            return self.encode(self.template(messages))
+        bridge = self.after_reply(messages)
+        if ids[-1] == self.end_of_turn[-1]:  # otherwise the reply was cut, and the bridge ends it
+            bridge = bridge[len(self.end_of_turn) :]
+        return ids + bridge
+
+    def encode_reply(self, text: str) -> list[int]:
+        """The tokens of a finished reply."""
+        return self.encode(self.defuse(text)) + self.end_of_turn
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of `ids`, less a final stop token."""
+        if ids and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def token_span(self, ids: list[int], span: tuple[int, int]) -> tuple[int, int]:
+        """The tokens that cover the characters `span` of `decode(ids)`."""
+        text, counts = self.decode(ids), range(len(ids) + 1)
+
+        def characters(count: int) -> int:  # a prefix may end inside a character
+            prefix = self.decode(ids[:count])
+            return len(prefix if text.startswith(prefix) else prefix.rstrip("\ufffd"))
+
+        start, stop = span
+        first = bisect_right(counts, start, key=characters) - 1
+        return first, bisect_left(counts, stop, key=characters)
+
+    def after_reply(self, messages: list[Message]) -> list[int]:
+        return self.encode(self.template([*EXCHANGE, *messages]).partition(REPLY)[2])
+
+    def template(self, messages: list[Message]) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+
+    def tidy(self, messages: list[Message]) -> list[Message]:
+        """Joins user messages that follow each other, which many templates refuse."""
+        tidied: list[Message] = []
+        for message in messages:
+            role, content = message["role"], self.defuse(message["content"])
+            if role == "system" and not self.has_system_role:
+                role = "user"
+            if role == "user" and tidied and tidied[-1]["role"] == "user":
+                content = f"{tidied.pop()['content']}\n\n{content}"
+            tidied.append(message | {"role": role, "content": content})
+        return tidied
+
+    def defuse(self, text: str) -> str:
+        """Text that spells a special token must stay text, or a page could speak as the user."""
+        return self.special.sub(lambda found: found[0][0] + SEAM + found[0][1:], text)
+
+    def encode(self, text: str) -> list[int]:
+        pieces = (self.tokenizer.encode(p, add_special_tokens=False) for p in text.split(SEAM))
+        return [token for piece in pieces for token in piece]

@@ -1,0 +1,92 @@
+"""The prefix tree: sequences that begin alike are computed once.
+
+A group's episodes share their opening, a turn shares all of the turns before it, and an auxiliary
+prompt shares the history that it is appended to. The tree's distinct tokens go through the model
+as a single row. Only attention needs to know: each token attends to its own ancestors.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+# (layer, query [B, H, T, d], key and value [B, H_kv, T, d], scale) -> [B, H, T, d]
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+ATTENTION = "prefix_tree"
+
+
+def delegate(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kw: Any) -> Any:
+    """An attention layer that does whatever `model(..., attend=...)` says."""
+    return kw["attend"](module.layer_idx, query, key, value, kw["scaling"]).transpose(1, 2), None
+
+
+AttentionInterface.register(ATTENTION, delegate)
+
+
+def common_prefix(a: list[int], b: list[int]) -> int:
+    return bisect_left(range(min(len(a), len(b))), True, key=lambda i: a[: i + 1] != b[: i + 1])
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Distinct tokens in depth-first order."""
+
+    tokens: list[int]
+    positions: list[int]
+    paths: list[np.ndarray]  # for each sequence, its tokens' places in `tokens`; -1 where skipped
+    branches: list[tuple[int, int]]  # in order: (sequence, how many last tokens it is first with)
+
+
+def merge(sequences: Sequence[list[int]], skip: Sequence[int] | None = None) -> Tree:
+    """The tree of `sequences`, without the first `skip[i]` tokens of sequence i."""
+    tree = Tree([], [], [np.full(len(sequence), -1) for sequence in sequences], [])
+    before = None
+    # In sorted order, a sequence shares no more with any earlier one than with the last.
+    for i in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence, path, shared = sequences[i], tree.paths[i], 0
+        if before is not None:
+            shared = common_prefix(sequences[before], sequence)
+            path[:shared] = tree.paths[before][:shared]
+        start = max(shared, skip[i] if skip else 0)
+        if count := len(sequence) - start:
+            path[start:] = len(tree.tokens) + np.arange(count)
+            tree.tokens.extend(sequence[start:])
+            tree.positions.extend(range(start, len(sequence)))
+            tree.branches.append((i, count))
+        before = i
+    return tree
+
+
+def tree_attention(tree: Tree, device: torch.device, dtype: torch.dtype) -> Attend:
+    """Attention over a tree, in blocks of queries that each see only the keys that they need."""
+    size = len(tree.tokens)
+    last = np.arange(size)  # depth first: j is an ancestor of i exactly if j <= i <= last[j]
+    for i, _ in tree.branches:
+        last[tree.paths[i]] = tree.paths[i][-1]
+    block = 128 if device.type == "cpu" else 1024  # less waste, against fewer calls
+    needed, masks = [], []
+    for start in range(0, size, block):
+        queries = np.arange(start, min(start + block, size))[:, None]
+        keys = np.flatnonzero(last[: start + block] >= start)
+        visible = torch.from_numpy((keys <= queries) & (queries <= last[keys])).to(device)
+        needed.append(keys)
+        masks.append(torch.where(visible, 0, -torch.inf).to(dtype))
+    index, sizes = torch.from_numpy(np.concatenate(needed)).to(device), [len(k) for k in needed]
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # One gather and one split: the backward pass of many slices would be quadratic.
+        queries = query.to(dtype).split(block, dim=2)
+        keys, values = (x.to(dtype).index_select(2, index).split(sizes, 2) for x in (key, value))
+        blocks = [
+            F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+            for q, k, v, mask in zip(queries, keys, values, masks, strict=True)
+        ]
+        return torch.cat(blocks, dim=2)
+
+    return attend

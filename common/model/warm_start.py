@@ -1,0 +1,170 @@
+"""The warm start: a small model clones an imperfect demonstrator, so that it can act at all.
+
+Untrained, a 135M model makes no valid action, every reward is 0, and no method has a signal.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+from ..envs.pool import Environments
+from ..errors import UserError
+from ..records import Episode, Reply, Sample
+from ..seeds import stable_seed
+from .cache import cached
+from .chat import Chat
+from .loading import ORIGIN, load_chat, origin
+from .policy import Policy
+from .tiny import build_tiny
+
+RECIPE = 1  # part of the cache key: raise it when a change here changes the weights
+MAX_DEMONSTRATIONS = 8_000  # a longer warm start goes through them again
+AT_ONCE = 32
+
+
+def demonstrations(
+    envs: Environments, count: int, *, skill: float, max_turns: int, seed: int
+) -> list[Episode]:
+    """The demonstrator's episodes on training tasks, as text: they have no tokens yet."""
+    blank = Reply(ids=[], logprobs=[], finish="stop")
+
+    def demonstrate(live: list[Episode], env: Any, i: int) -> str:
+        rng = random.Random(stable_seed(live[i].seed, len(live[i].turns)))
+        return env.demonstrate(rng, skill)
+
+    episodes: list[Episode] = []
+    for first in tqdm(range(0, count, AT_ONCE), "demonstrations", leave=False, disable=None):
+        seeds = [stable_seed(seed, "demonstration", i) for i in range(count)[first:][:AT_ONCE]]
+        tasks = [random.Random(s).choice(envs.tasks("train")) for s in seeds]
+        batch = envs.start(tasks, seeds)
+        for _ in range(max_turns if envs.demonstrates else 0):
+            live = [episode for episode in batch if episode.end is None]
+            texts = envs.each(live, partial(demonstrate, live))
+            live = [live[i] for i in texts]
+            envs.step(live, [[]] * len(live), [blank] * len(live), list(texts.values()))
+        if all(episode.end == "error" for episode in batch):
+            raise UserError(f"--env {envs.name} failed in every episode: {batch[0].extra['error']}")
+        episodes += [episode for episode in batch if episode.end != "error"]
+    return episodes
+
+
+def with_tokens(episode: Episode, chat: Chat, max_context: int) -> Episode:
+    """The turns that fit the context, as if the model had written them."""
+    encoded = replace(episode, turns=[])
+    for turn in episode.turns:
+        prompt, ids = chat.prompt(encoded.history(), turn.shown), chat.encode_reply(turn.text)
+        if len(prompt) + len(ids) > max_context:
+            break
+        encoded.turns.append(replace(turn, prompt_ids=prompt, reply=replace(turn.reply, ids=ids)))
+    return encoded
+
+
+def copy_drill(rng: random.Random, words: Sequence[int]) -> list[Sample]:
+    """Random words, then pieces of them again. It teaches a new model to look words up."""
+    ids = rng.sample(words, min(rng.randint(10, 20), len(words)))
+    source, samples = list(ids), []
+    for _ in range(4):
+        start = rng.randrange(len(source) - 2)
+        cue, *rest = source[start : start + rng.randint(3, 6)]
+        samples.append(Sample(prompt_ids=[*ids, cue], ids=rest))
+        ids += [cue, *rest]
+    return samples
+
+
+class WarmStart:
+    """Gathers `episodes` from the demonstrator, which `train` then clones.
+
+    `args` are a script's settings, and `prompts` its own texts, for a tiny model's vocabulary.
+    """
+
+    def __init__(self, args: Any, envs: Environments, *, prompts: Sequence[str] = ()) -> None:
+        self.args, self.model, self.steps = args, args.model, args.warm_start
+        if args.warm_skill > 1:
+            raise UserError(f"--warm-skill must be from 0 to 1, got {args.warm_skill}")
+        if self.steps and not envs.demonstrates:
+            print(f"No warm start: {envs.name} has no `demonstrate` method.")
+            self.steps = 0
+        play = partial(
+            demonstrations, envs, skill=args.warm_skill, max_turns=args.max_turns, seed=args.seed
+        )
+        if self.model == "tiny":
+            texts = [m["content"] for episode in play(256) for m in episode.messages()]
+            self.model = build_tiny([*texts, *prompts], args.seed)
+        self.chat = load_chat(self.model)
+        played = play(min(self.steps * args.warm_batch, MAX_DEMONSTRATIONS))
+        encoded = (with_tokens(episode, self.chat, args.max_context) for episode in played)
+        self.episodes = [episode for episode in encoded if episode.turns]
+        if self.steps and not self.episodes:
+            raise UserError(f"no demonstration's first turn fits --max-context {args.max_context}")
+
+    def train(self, extra: Sequence[Sequence[Sample]]) -> str:
+        """The warm model's folder. `extra[i]` is learnt together with `episodes[i]`."""
+        if not self.steps:
+            return self.model
+        args = self.args
+        examples = [
+            [
+                *(Sample(prompt_ids=t.prompt_ids, ids=t.reply.ids) for t in episode.turns),
+                *(Sample(prompt_ids=sample.prompt_ids, ids=sample.ids) for sample in more),
+            ]
+            for episode, more in zip(self.episodes, extra, strict=True)
+        ]
+
+        def make(folder: Path) -> None:
+            policy = Policy(
+                self.model, device=args.device, dtype=args.dtype, prefix_tree=args.prefix_tree
+            )
+            self.clone(policy, examples)
+            setattr(policy.model.config, ORIGIN, sorted({*origin(self.model), "warm"}))
+            policy.save(folder, self.chat)
+
+        files = sorted((f.name, f.stat().st_mtime_ns) for f in Path(self.model).glob("*"))
+        settings = (self.steps, args.warm_batch, args.warm_lr, args.seed, args.dtype)
+        folder = cached("warm", (RECIPE, self.model, files, settings, examples), make)
+        print(f"Warm start: {folder} (reuse it with --model PATH --warm-start 0)")
+        return folder
+
+    def clone(self, policy: Policy, examples: list[list[Sample]]) -> None:
+        lr, size = self.args.warm_lr, self.args.warm_batch
+        # A pretrained model needs only AdamW. A new one also needs Muon and the copy drill to
+        # learn, in so few steps, to find the row of a page that matches the instruction.
+        new = origin(self.model) == ["tiny"]
+        matrices = policy.matrices() if new else []
+        rest = [p for p in policy.weights().values() if all(p is not m for m in matrices)]
+        optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(rest, lr, fused=True)]
+        if new:
+            optimizers.append(
+                torch.optim.Muon(matrices, lr, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+            )
+        rng = random.Random(self.args.seed)
+        words = sorted({token for e in self.episodes for token in e.history()} - self.chat.stop_ids)
+        used = 0
+        for step in (progress := tqdm(range(self.steps), "warm start")):
+            drills = (size if step < 0.16 * self.steps else size // 5) if new else 0
+            samples = [sample for _ in range(drills) for sample in copy_drill(rng, words)]
+            for _ in range(size - drills):
+                samples += examples[used % len(examples)]
+                used += 1
+            # Up for 10 steps, level, then down over the last 30%.
+            rate = lr * min((step + 1) / 10, 1, (self.steps - step) / (0.3 * self.steps))
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = rate
+            tokens, total = sum(len(sample.ids) for sample in samples), 0.0
+            for batch in policy.batches(samples, max_tokens=self.args.micro_batch_tokens):
+                labels = torch.tensor(
+                    [i for sample in batch for i in sample.ids], device=policy.device
+                )
+                loss = (
+                    F.cross_entropy(policy.logits(*policy(batch)), labels, reduction="sum") / tokens
+                )
+                loss.backward()
+                total += loss.item()
+            policy.step(*optimizers, max_norm=1.0)
+            progress.set_postfix(loss=f"{total:.3f}", refresh=False)

@@ -1,0 +1,75 @@
+"""The command line. A flag beats a preset, and a resumed run keeps the settings that it had."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+import tyro
+
+from ..errors import UserError
+from ..model.loading import origin, pick_device, pick_dtype
+from .folder import saved_settings
+
+A = TypeVar("A")
+Count = Annotated[int, "positive"]  # a plain int or float may also be 0, but never negative
+Positive = Annotated[float, "positive"]
+
+# What `--resume` may change: none of these changes what is learnt.
+RESUMABLE = {
+    "resume", "out", "updates", "save_every", "device", "compile", "prefix_tree",
+    "micro_batch_tokens", "env_timeout", "track",
+}  # fmt: skip
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_numbers(args: Any) -> None:
+    hints = get_type_hints(type(args), include_extras=True)
+    for name, value in asdict(args).items():
+        if type(value) in (int, float):
+            positive = hints[name] in (Count, Positive)
+            if not math.isfinite(value) or value < 0 or (positive and value == 0):
+                rule = "above 0" if positive else "0 or more"
+                raise UserError(f"{flag(name)} must be a number {rule}, got {value}")
+
+
+def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None) -> A:
+    """`cls` from the command line, with every "auto" settled."""
+
+    def parse(defaults: dict[str, Any]) -> Any:
+        about = (sys.modules[cls.__module__].__doc__ or "").partition("\n")[0]
+        return tyro.cli(cls, args=argv, default=cls(**defaults), description=about)
+
+    args = parse({"model": ""})
+    check_numbers(args)
+    if args.resume:
+        if args.eval_only:
+            raise UserError("--eval-only takes a model, not --resume: give --model RUN/model")
+        saved = saved_settings(args.out)
+        args = parse(saved)
+        auto = {name: saved[name] for name in ("preset", "dtype") if getattr(args, name) == "auto"}
+        args = replace(args, **auto, device=pick_device(args.device))
+        for name, value in saved.items():
+            if name not in RESUMABLE and getattr(args, name) != value:
+                raise UserError(
+                    f"--resume keeps a run's settings, and this one has {flag(name)} {value}, not "
+                    f"{getattr(args, name)}. Leave the flag out, or start a run with a new --out."
+                )
+        return args
+
+    device, traits, preset = pick_device(args.device), origin(args.model), args.preset
+    if preset == "auto":
+        preset = "tiny" if "tiny" in traits else "gpu" if device.startswith("cuda") else "laptop"
+    args = parse(presets[preset] | ({"warm_start": 0} if "warm" in traits else {}))
+    script = Path(sys.modules[cls.__module__].__file__ or "run").stem
+    out = args.out or f"runs/{script}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
+    return replace(
+        args, preset=preset, device=device, dtype=pick_dtype(args.dtype, device), out=out
+    )

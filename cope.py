@@ -1,0 +1,780 @@
+"""CoPE: GRPO, plus a loss for forecasting the next actions of successful episodes.
+
+Yu et al., "Co-Evolving Acting and Forecasting for Language Agents", arXiv 2610.20597.
+
+GRPO learns one number from an episode: whether it succeeded. A successful episode also shows how.
+At each of its turns, CoPE asks the same model to write down the next K + 1 actions, without the
+observations in between, and trains it on the actions that really followed. Each action is so
+taught where it was taken and from the K turns before. The question is asked only in training:
+the agent still acts one step at a time.
+
+For one task, with G rollouts, their outcomes Y_i in {0, 1}, and the successful ones S:
+
+    A_i    = (Y_i - mean Y) / std Y                                      group_advantages
+    L_GRPO = -1/G sum_i 1/N_i sum_j min(rho A_i, clip(rho) A_i)  Eq. 1   policy_targets, token_loss
+    L_AF   = -1/max(1, |S|) sum_{i in S} sum_t log p(a_t..a_{t+K} | h_t, instruction)
+                                                                 Eq. 5   forecast_targets
+    L      = L_GRPO + lambda L_AF + c_kl KL - c_ent entropy      Alg. 1  token_loss
+
+where j runs over the N_i tokens that rollout i sampled, rho = pi(token) / pi_old(token), and h_t
+is the history before turn t. A batch's loss is the mean over its tasks.
+
+Where we depart from the paper (docs/cope.md has more):
+  - Eq. 1 has a ratio and a mean over turns. Ours are over tokens, as in GRPO itself: the ratio of
+    a long reply is a product of many, and would nearly always be clipped.
+  - A small model first clones an imperfect demonstrator, and is taught the forecast's format with
+    it. Untaught, L_AF is mostly a formatting loss, and its gradient drowns the policy's.
+
+    python cope.py --env webshop                # SmolLM2-135M on a laptop, Qwen on a GPU
+    python cope.py --env webshop --model tiny   # a few minutes, offline
+    python cope.py --env webshop --aux none     # the GRPO baseline, from the same start
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from common import (
+    Chat,
+    Count,
+    Environments,
+    Episode,
+    Mark,
+    Network,
+    Policy,
+    Positive,
+    Run,
+    Sample,
+    Sampler,
+    UserError,
+    WarmStart,
+    load_chat,
+    parse_args,
+    plain_errors,
+    stable_seed,
+    use_compiler,
+)
+
+__all__ = [
+    "Args",
+    "Target",
+    "action_chunk",
+    "aux_weights",
+    "build_targets",
+    "echo_targets",
+    "forecast_targets",
+    "group_advantages",
+    "main",
+    "policy_targets",
+    "sft_targets",
+    "succeeded",
+    "token_loss",
+]
+
+# ==================================================================================================
+# Settings
+# ==================================================================================================
+
+
+@dataclass(frozen=True)
+class Args:
+    # The method. These and the other defaults are the paper's, for WebShop; see PRESETS.
+
+    aux: Literal["forecast", "none", "sft", "echo"] = "forecast"  # CoPE, GRPO, or a rival loss
+    horizon: int = 2  # K: a forecast holds the present action and K more
+    aux_coef: float = 0.01  # lambda, the weight of the auxiliary loss
+    success_filter: bool = True  # forecast only successful episodes
+    group_norm: bool = True  # divide by the number of a group's episodes that are forecast
+    invalid_filter: bool = False  # leave refused actions out of forecasts
+    teach_forecast: bool = True  # put forecasts into the warm start, whatever --aux is
+    grad_ratio_every: int = 10  # updates between measurements of aux_grad_ratio; 0: never
+
+    # GRPO.
+
+    updates: int = 200  # batches to sample and learn from
+    tasks_per_update: Count = 16  # groups in a batch
+    group_size: Count = 8  # G: rollouts of each task
+    minibatches: Count = 2  # optimiser steps that a batch's groups are shared out over
+    clip: Positive = 0.2  # epsilon: rho is clipped to 1 - epsilon .. 1 + epsilon
+    kl_coef: float = 0.001  # weight of the KL to the starting policy; 0 saves that model's pass
+    entropy_coef: float = 0.001  # weight of the entropy bonus
+    lr: float = 1e-6  # AdamW's, on float32 weights
+    weight_decay: float = 0.01  # AdamW's
+    max_grad_norm: Positive = 1.0  # the gradient is clipped to this norm
+
+    # Episodes.
+
+    env: str = "webshop"  # a known environment, or path/to/file.py:Class
+    env_args: str = "{}"  # its keyword arguments, as JSON
+    data: str | None = None  # the benchmark's own files; without them, built-in tasks
+    env_timeout: Positive = 60.0  # seconds after which a reset or a step counts as hung
+    temperature: Positive = 1.0  # of rollouts, the policy loss and evaluation
+    max_turns: Count = 15  # replies in an episode
+    max_reply_tokens: Count = 512  # tokens in a reply
+    max_context: Count = 16384  # tokens in an episode
+    eval_tasks: Count = 200  # held-out tasks, the same before and after
+    eval_split: Literal["test", "dev"] = "test"  # tune on dev
+
+    # The model.
+
+    model: str = "Qwen/Qwen2.5-7B-Instruct"  # a Hugging Face name, a folder, or "tiny"
+    lora_rank: int = 0  # 0 trains all weights
+    warm_start: int = 0  # steps of cloning the environment's demonstrator first
+    warm_batch: Count = 4  # demonstrations in each of those steps
+    warm_lr: Positive = 2e-4  # their learning rate
+    warm_skill: float = 0.4  # the demonstrator's: 1 is an expert
+
+    # The run.
+
+    preset: Literal["auto", "tiny", "laptop", "gpu", "paper"] = "auto"  # a flag beats a preset
+    seed: int = 0  # of the warm start, the order of tasks and every sample
+    device: str = "auto"  # cuda if there is one, else cpu
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of matrix products, not of weights
+    compile: bool = True  # fuse the loss with torch.compile
+    prefix_tree: bool = True  # compute shared prefixes once; the result is the same without
+    micro_batch_tokens: Count = 16384  # tokens in a forward pass: lower it to save memory
+    out: str = ""  # the run folder; by default a new one under runs/
+    save_every: Count = 10  # updates between checkpoints
+    resume: bool = False  # continue the run in --out, with the settings that it had
+    eval_only: bool = False  # evaluate the starting model and stop
+    track: bool = False  # also log to Weights & Biases
+
+
+SMALL = {"minibatches": 1, "max_turns": 8, "max_reply_tokens": 48, "max_context": 4096}
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": SMALL | {
+        "model": "tiny", "updates": 60, "tasks_per_update": 8, "lr": 1e-4,
+        "warm_start": 1000, "warm_batch": 32, "warm_lr": 3e-3,
+    },
+    "laptop": SMALL | {
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 12, "tasks_per_update": 4,
+        "lr": 2e-5, "warm_start": 120, "micro_batch_tokens": 1536, "save_every": 4,
+    },
+    "gpu": {
+        "model": "Qwen/Qwen2.5-1.5B-Instruct", "updates": 100, "tasks_per_update": 8,
+        "lora_rank": 32, "lr": 2e-5, "max_reply_tokens": 128, "max_context": 4096,
+        "micro_batch_tokens": 4096, "warm_start": 100, "warm_lr": 2e-5,
+    },
+    "paper": {"model": "Qwen/Qwen2.5-7B-Instruct"},
+}  # fmt: skip
+
+FORECAST_PROMPT = "Forecast your next {n} actions, one per line."
+
+# ==================================================================================================
+# The method
+# ==================================================================================================
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target(Sample):
+    """Tokens to train on (`ids`, after `prompt_ids`), and how.
+
+    A weight already holds every denominator, so the loss is a plain sum over tokens, and it cannot
+    matter how they are cut into micro-batches.
+    """
+
+    kind: str  # "policy", or the name of an auxiliary loss
+    episode: int = 0  # its place in its group
+    turn: int
+    weight: float  # of each token
+    advantage: float = 0.0
+    old_logprobs: Sequence[float] = ()  # log pi_old: what the sampler gave the tokens
+
+
+def score(episode: Episode) -> float:
+    """The environment's graded reward. It is reported, but not trained on."""
+    return float(sum(turn.step.reward for turn in episode.turns))
+
+
+def succeeded(episode: Episode) -> bool:
+    """Y: the environment's verdict or, if it gives none, a finish with a score of at least 1."""
+    verdict = episode.turns[-1].step.success if episode.turns else False
+    return (episode.end == "done" and score(episode) >= 1) if verdict is None else bool(verdict)
+
+
+def group_advantages(rewards: Sequence[float]) -> np.ndarray:
+    """A_i = (R_i - mean R) / std R over one task's rollouts. [1, 0, 0, 1] gives [1, -1, -1, 1]."""
+    centred = np.asarray(rewards, dtype=np.float64) - np.mean(rewards, dtype=np.float64)
+    spread = centred.std()
+    if spread < 1e-8:  # a tied group says nothing, and dividing would amplify rounding error
+        return np.zeros_like(centred)
+    return centred / spread
+
+
+def policy_targets(episode: Episode, advantage: float, weight: float) -> list[Target]:
+    """Eq. 1: all sampled tokens get the episode's advantage, and share its weight equally."""
+    tokens = sum(len(turn.reply.ids) for turn in episode.turns)
+    return [
+        Target(
+            kind="policy",
+            turn=t,
+            prompt_ids=turn.prompt_ids,
+            ids=turn.reply.ids,
+            weight=weight / tokens,
+            advantage=advantage,
+            old_logprobs=turn.reply.logprobs,
+        )
+        for t, turn in enumerate(episode.turns)
+    ]
+
+
+def aux_weights(outcomes: Sequence[bool], *, success_filter: bool, group_norm: bool) -> list[float]:
+    """Eq. 5's Y / max(1, |S|). [1, 0, 0, 1] gives [0.5, 0, 0, 0.5]."""
+    kept = [outcome or not success_filter for outcome in outcomes]
+    return [keep / (max(1, sum(kept)) if group_norm else 1) for keep in kept]
+
+
+def action_chunk(episode: Episode, t: int, *, horizon: int, invalid_filter: bool) -> list[str]:
+    """a_t .. a_{t+K}: bare actions, exactly as written, and fewer where the episode ends.
+
+    A reply that held no action, or with the filter one that was refused, gives way to a later one.
+    """
+    actions = [
+        turn.text[slice(*turn.action.span)]
+        for turn in episode.turns[t:]
+        if turn.action and (turn.step.valid or not invalid_filter)
+    ]
+    return actions[: horizon + 1]
+
+
+def forecast_targets(
+    episode: Episode, weight: float, chat: Chat, *, horizon: int, invalid_filter: bool
+) -> list[Target]:
+    """Eq. 5's sum over t: the history h_t and the instruction, then the chunk as the answer.
+
+    It is a sum over turns and tokens, not a mean, so each token has the episode's whole weight.
+    The end-of-turn token is the paper's terminal token.
+    """
+    instruction = {"role": "user", "content": FORECAST_PROMPT.format(n=horizon + 1)}
+    targets = []
+    for t, turn in enumerate(episode.turns):
+        if chunk := action_chunk(episode, t, horizon=horizon, invalid_filter=invalid_filter):
+            prompt = chat.prompt(episode.history(t), [*turn.shown, instruction])
+            ids = chat.encode_reply("\n".join(chunk))
+            targets.append(
+                Target(kind="forecast", turn=t, prompt_ids=prompt, ids=ids, weight=weight)
+            )
+    return targets
+
+
+def sft_targets(episode: Episode, weight: float) -> list[Target]:
+    """The paper's control: imitate whole replies, with no instruction and no look ahead."""
+    return [
+        Target(kind="sft", turn=t, prompt_ids=turn.prompt_ids, ids=turn.reply.ids, weight=weight)
+        for t, turn in enumerate(episode.turns)
+    ]
+
+
+def echo_targets(episode: Episode, weight: float, chat: Chat) -> list[Target]:
+    """ECHO, the paper's rival: the mean loss on what the environment answers to valid actions."""
+    spans = []
+    for t, turn in enumerate(episode.turns):
+        if turn.step.valid and turn.step.messages:
+            history, page = episode.history(t + 1), turn.step.messages[-1]["content"].strip()
+            added = chat.prompt(history, turn.step.messages)[len(history) :]
+            if page and (at := chat.decode(added).find(page)) >= 0:
+                start, stop = chat.token_span(added, (at, at + len(page)))
+                spans.append((t, history + added[:start], added[start:stop]))
+    tokens = sum(len(ids) for _, _, ids in spans)
+    return [
+        Target(kind="echo", turn=t, prompt_ids=prompt, ids=ids, weight=weight / tokens)
+        for t, prompt, ids in spans
+    ]
+
+
+def build_targets(group: list[Episode], weight: float, chat: Chat, args: Args) -> list[Target]:
+    """Algorithm 1, lines 4 to 8, for one task. `weight` is the task's in its batch."""
+    outcomes = [succeeded(episode) for episode in group]
+    advantages = group_advantages(outcomes)
+    shares = aux_weights(outcomes, success_filter=args.success_filter, group_norm=args.group_norm)
+    targets = []
+    for i, (episode, advantage, share) in enumerate(zip(group, advantages, shares, strict=True)):
+        own = policy_targets(episode, float(advantage), weight / len(group))
+        if args.aux == "forecast" and share:
+            own += forecast_targets(
+                episode,
+                weight * share,
+                chat,
+                horizon=args.horizon,
+                invalid_filter=args.invalid_filter,
+            )
+        elif args.aux == "sft" and share:
+            own += sft_targets(episode, weight * share)
+        elif args.aux == "echo":
+            own += echo_targets(episode, weight / len(group), chat)
+        targets += [replace(target, episode=i) for target in own]
+    return targets
+
+
+def token_loss(
+    logp: Tensor,  # [N], of each target token
+    entropy: Tensor,  # [N], of the distribution that it is scored under
+    token: dict[str, Tensor],  # [N] each: see token_columns
+    *,
+    clip: float,
+    kl_coef: float,
+    entropy_coef: float,
+    aux_coef: float,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Algorithm 1, line 9: the loss and its terms. A token has a policy or an auxiliary weight."""
+    # The clamps only keep exp finite: infinity times a weight of 0 would be NaN.
+    rho = (logp - token["old_logp"]).clamp(max=20).exp()
+    advantage = token["advantage"]
+    surrogate = torch.minimum(rho * advantage, rho.clamp(1 - clip, 1 + clip) * advantage)
+    d = (token["ref_logp"] - logp).clamp(max=20)
+    kl = (d.exp() - d - 1).clamp(max=10)  # the k3 estimate of KL(pi || pi_start)
+    terms = {
+        "policy_loss": -(token["policy_weight"] * surrogate).sum(),
+        "aux_loss": -(token["aux_weight"] * logp).sum(),
+        "kl": (token["policy_weight"] * kl).sum(),
+        "entropy": (token["policy_weight"] * entropy).sum(),
+    }
+    grpo = terms["policy_loss"] + kl_coef * terms["kl"] - entropy_coef * terms["entropy"]
+    return grpo + aux_coef * terms["aux_loss"], terms
+
+
+# ==================================================================================================
+# Rollout
+# ==================================================================================================
+
+
+def draw_tasks(tasks: list[str], *, update: int, count: int, seed: int) -> list[str]:
+    """An update's share of an endless stream of shuffled epochs."""
+    drawn = []
+    for position in range((update - 1) * count, update * count):
+        epoch, place = divmod(position, len(tasks))
+        order = np.random.default_rng(stable_seed(seed, "epoch", epoch)).permutation(len(tasks))
+        drawn.append(tasks[order[place]])
+    return drawn
+
+
+def rollout(
+    tasks: list[str],
+    seeds: list[int],
+    envs: Environments,
+    sampler: Sampler,
+    chat: Chat,
+    *,
+    group_size: int,
+    temperature: float,
+    max_turns: int,
+    max_reply_tokens: int,
+    max_context: int,
+) -> list[list[Episode]]:
+    """A group of episodes for each task, all played at once, turn by turn."""
+    # A group shares its environment's seed, so its episodes differ only in what is sampled.
+    slots = [i for i in range(len(tasks)) for _ in range(group_size)]
+    episodes = envs.start([tasks[i] for i in slots], [seeds[i] for i in slots])
+    for t in range(max_turns):
+        live, prompts, reply_seeds = [], [], []
+        for i, episode in enumerate(episodes):
+            if episode.end is None:
+                prompt = chat.prompt(episode.history(), episode.unseen)
+                if len(prompt) + max_reply_tokens > max_context:
+                    episode.end = "context_limit"
+                    continue
+                live.append(episode)
+                prompts.append(prompt)
+                reply_seeds.append(stable_seed(episode.seed, i % group_size, t))
+        replies = sampler.sample(
+            prompts, seeds=reply_seeds, temperature=temperature, max_tokens=max_reply_tokens
+        )
+        envs.step(live, prompts, replies, [chat.decode(reply.ids) for reply in replies])
+    sampler.release()
+    for episode in episodes:
+        episode.end = episode.end or "turn_limit"
+    return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
+
+
+def usable(groups: list[list[Episode]]) -> list[list[Episode]]:
+    """Without the episodes whose environment failed: that is not the policy's failure."""
+    kept = [[episode for episode in group if episode.end != "error"] for group in groups]
+    return [group for group in kept if group]
+
+
+def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
+    kept = usable(groups)
+    episodes = [episode for group in kept for episode in group]
+    turns = [turn for episode in episodes for turn in episode.turns]
+    shares = {
+        "success": [succeeded(episode) for episode in episodes],
+        "score": [score(episode) for episode in episodes],
+        "steps": [len(episode.turns) for episode in episodes],
+        "valid_action_rate": [turn.step.valid for turn in turns],
+        "truncated_rate": [turn.reply.finish == "length" for turn in turns],
+        "context_limit_rate": [episode.end == "context_limit" for episode in episodes],
+        "groups_without_success": [not any(map(succeeded, group)) for group in kept],
+        "tied_groups": [len(set(map(succeeded, group))) == 1 for group in kept],
+    }
+    means = {name: fmean(values) if values else math.nan for name, values in shares.items()}
+    return means | {"errors": sum(map(len, groups)) - len(episodes)}
+
+
+# ==================================================================================================
+# Fused loss and update
+# ==================================================================================================
+
+TokenLoss = Callable[[Tensor, Tensor, dict[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
+CHUNK = 512  # tokens whose logits exist at one time
+
+
+def log_policy(
+    hidden: Tensor, head: Tensor, temperature: Tensor, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """Log-probs [n, V] from hidden [n, d] and head [V, d], and d logits / d (hidden @ head.T)."""
+    logits, slope = (hidden @ head.T).float(), 1 / temperature[:, None]
+    if softcap:  # Gemma's
+        squashed = torch.tanh(logits / softcap)
+        logits, slope = softcap * squashed, slope * (1 - squashed**2)
+    return torch.log_softmax(logits / temperature[:, None], dim=-1), slope
+
+
+@torch.compile(fullgraph=True)
+def chunk_logprobs(
+    hidden: Tensor, head: Tensor, token: dict[str, Tensor], softcap: float | None
+) -> Tensor:
+    all_logp, _ = log_policy(hidden, head, token["temperature"], softcap)
+    return all_logp.gather(1, token["id"][:, None])[:, 0]
+
+
+@torch.compile(fullgraph=True)
+def chunk_gradients(
+    loss_fn: TokenLoss,
+    hidden: Tensor,
+    head: Tensor,
+    head_grad: Tensor | None,
+    token: dict[str, Tensor],
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """A chunk's loss and gradient in one pass, so that its logits need never be kept.
+
+    Adds to `head_grad` [V, d], and returns the gradient for `hidden` [n, d], log-probs and terms.
+    """
+    all_logp, slope = log_policy(hidden, head, token["temperature"], softcap)  # [n, V]
+    p = all_logp.exp()
+    logp = all_logp.gather(1, token["id"][:, None])[:, 0]  # [n]
+    entropy = -(p * all_logp).sum(dim=-1)  # [n]
+
+    # Autograd differentiates the paper's loss, which sees just two numbers a token.
+    differentiate = torch.func.grad_and_value(loss_fn, argnums=(0, 1), has_aux=True)
+    (d_logp, d_entropy), (loss, terms) = differentiate(logp, entropy, token)
+
+    # The rest by hand: d logp / d logits = onehot - p, and d entropy / d logits = -p (log p + H).
+    onehot = (torch.arange(len(head), device=head.device) == token["id"][:, None]).float()
+    d_logits = d_logp[:, None] * (onehot - p) - d_entropy[:, None] * p * (
+        all_logp + entropy[:, None]
+    )
+    d_product = (d_logits * slope).to(head.dtype)  # [n, V]
+    if head_grad is not None:  # under LoRA the head is frozen
+        head_grad += d_product.T @ hidden
+    return d_product @ head, logp, {"loss": loss, **terms}
+
+
+def chunks(hidden: Tensor, token: dict[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """Pieces of at most CHUNK tokens. Their length is marked as varying, so one graph serves all."""
+    for start in range(0, len(hidden), CHUNK):
+        piece = {k: v[start : start + CHUNK].clone() for k, v in (token | {"h": hidden}).items()}
+        for tensor in piece.values():
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        yield piece.pop("h"), piece
+
+
+@torch.no_grad()
+def logprobs(network: Network, samples: Sequence[Sample], token: dict[str, Tensor]) -> Tensor:
+    """[N], of the samples' tokens."""
+    hidden, head = network(samples)
+    head = head.detach().to(hidden.dtype)
+    return torch.cat(
+        [chunk_logprobs(h, head, t, network.softcap) for h, t in chunks(hidden, token)]
+    )
+
+
+def fused_backward(
+    loss_fn: TokenLoss, network: Network, samples: Sequence[Sample], token: dict[str, Tensor]
+) -> tuple[Tensor, dict[str, float]]:
+    """Backpropagates the loss of the samples' tokens. Returns their log-probs [N] and its terms."""
+    hidden, head = network(samples)  # [N, d] and [V, d]
+    with torch.no_grad():
+        rounded = head.detach().to(hidden.dtype)
+        head_grad = torch.zeros_like(head) if head.requires_grad else None
+        results = [
+            chunk_gradients(loss_fn, h, rounded, head_grad, t, network.softcap)
+            for h, t in chunks(hidden, token)
+        ]
+    hidden_grads, logps, terms = zip(*results, strict=True)
+    if head_grad is None:
+        hidden.backward(torch.cat(hidden_grads))
+    else:
+        torch.autograd.backward([hidden, head], [torch.cat(hidden_grads), head_grad])
+    return torch.cat(logps), {name: float(sum(t[name] for t in terms)) for name in terms[0]}
+
+
+def token_columns(targets: list[Target], temperature: float, device: Any) -> dict[str, Tensor]:
+    """What the loss needs to know about each of the targets' N tokens, [N] each."""
+    lengths = torch.tensor([len(target.ids) for target in targets])
+
+    def spread(values: list[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32).repeat_interleave(lengths)
+
+    acts = spread([target.kind == "policy" for target in targets])
+    weight = spread([target.weight for target in targets])
+    columns = {
+        "id": torch.tensor([i for target in targets for i in target.ids]),
+        "policy_weight": weight * acts,
+        "aux_weight": weight * (1 - acts),
+        "advantage": spread([target.advantage for target in targets]),
+        "old_logp": torch.tensor(
+            [p for t in targets for p in t.old_logprobs or [0.0] * len(t.ids)]
+        ),
+        "ref_logp": torch.zeros_like(weight),
+        # Replies are scored as they were sampled. Auxiliary losses are plain cross-entropies.
+        "temperature": torch.where(acts > 0, temperature, 1.0),
+    }
+    return {name: column.to(device) for name, column in columns.items()}
+
+
+def accumulate(
+    targets: list[Target], policy: Policy, reference: Network | None, args: Args
+) -> dict[str, float]:
+    """Adds the gradient of the targets' loss to the policy's, and returns its terms."""
+    coefs = {name: getattr(args, name) for name in ("clip", "kl_coef", "entropy_coef", "aux_coef")}
+    policy_tokens = sum(len(target.ids) for target in targets if target.kind == "policy")
+    aux_tokens = sum(len(target.ids) for target in targets) - policy_tokens
+    metrics: dict[str, float] = defaultdict(float, aux_tokens=aux_tokens)
+    for batch in policy.batches(targets, max_tokens=args.micro_batch_tokens):
+        token = token_columns(batch, args.temperature, policy.device)
+        acts = token["policy_weight"] > 0
+        if reference and acts.any():
+            replies = [target for target in batch if target.kind == "policy"]
+            columns = {name: column[acts] for name, column in token.items()}
+            token["ref_logp"][acts] = logprobs(reference, replies, columns)
+        logp, terms = fused_backward(partial(token_loss, **coefs), policy, batch, token)
+        gap = (logp - token["old_logp"])[acts].abs().sum() / max(1, policy_tokens)
+        terms |= {
+            "logprob_gap": float(gap),
+            "aux_nll": -float(logp[~acts].sum()) / max(1, aux_tokens),
+        }
+        for name, value in terms.items():
+            metrics[name] += value
+    if not reference:
+        metrics.pop("kl", None)  # not measured
+    return metrics
+
+
+def aux_grad_ratio(
+    targets: list[Target], policy: Policy, reference: Network | None, args: Args
+) -> float:
+    """|grad lambda L_aux| over |grad of the rest|. Far above 1, the reward no longer steers."""
+    norms = []
+    for aux in (True, False):
+        accumulate([t for t in targets if (t.kind != "policy") == aux], policy, reference, args)
+        norms.append(policy.gradient_norm())
+        policy.model.zero_grad()
+    return float(norms[0] / norms[1])
+
+
+def learn(
+    groups: list[list[Episode]],
+    policy: Policy,
+    reference: Network | None,
+    optimizer: torch.optim.Optimizer,
+    chat: Chat,
+    args: Args,
+    *,
+    measure_ratio: bool = False,
+) -> dict[str, float]:
+    """An optimiser step on each minibatch of groups, and the mean of their metrics."""
+    steps, first_only = [], {}
+    for i in range(min(args.minibatches, len(groups))):
+        part = groups[i :: args.minibatches]
+        built = [t for group in part for t in build_targets(group, 1 / len(part), chat, args)]
+        targets = [t for t in built if len(t.prompt_ids) + len(t.ids) <= args.max_context]
+        if i == 0 and measure_ratio and any(target.advantage for target in targets):
+            first_only["aux_grad_ratio"] = aux_grad_ratio(targets, policy, reference, args)
+        metrics = accumulate(targets, policy, reference, args)
+        metrics["grad_norm"] = policy.step(optimizer, max_norm=args.max_grad_norm)
+        metrics["dropped_targets"] = len(built) - len(targets)
+        first_only.setdefault("logprob_gap", metrics["logprob_gap"])  # later ones have moved on
+        steps.append(metrics)
+    if not steps:  # the environment failed in every episode
+        return {"loss": 0.0, "grad_norm": 0.0}
+    return {name: fmean(step[name] for step in steps) for name in steps[0]} | first_only
+
+
+def diagnose(metrics: dict[str, float]) -> Iterator[str]:
+    """What is wrong with a batch, and what to try."""
+    if metrics["groups_without_success"] == 1:
+        yield (
+            "No signal: no episode of a batch succeeded, so there is no advantage and no success "
+            "to forecast. Try a longer --warm-start, a larger --group-size or a stronger --model."
+        )
+    elif metrics["tied_groups"] == 1:
+        yield (
+            "No policy gradient: in every group of a batch, all episodes had the same outcome. "
+            "If the tasks are not solved yet, try a larger --group-size or --temperature."
+        )
+    if metrics.get("aux_grad_ratio", 0) > 5:
+        yield (
+            "The auxiliary gradient is over 5 times GRPO's (aux_grad_ratio). If aux_nll is high, "
+            "the model does not know the format: give it a --warm-start, or lower --aux-coef."
+        )
+    if metrics["truncated_rate"] > 0.2:
+        yield (
+            "Over a fifth of a batch's replies were cut (truncated_rate). If they hold several "
+            "actions, forecasts are leaking: lower --aux-coef. Otherwise raise --max-reply-tokens."
+        )
+
+
+# ==================================================================================================
+# Evaluation
+# ==================================================================================================
+
+
+def wilson_interval(successes: int, n: int, z: float = 1.96) -> list[float]:
+    """A 95% interval for a rate, which stays sensible near 0 and 1."""
+    centre = (successes + z**2 / 2) / (n + z**2)
+    half = z * math.sqrt(successes * (n - successes) / n + z**2 / 4) / (n + z**2)
+    return [max(centre - half, 0.0), min(centre + half, 1.0)]
+
+
+def evaluate(
+    play: Callable[..., Any], tasks: list[str], *, at_once: int, seed: int
+) -> tuple[dict[str, Any], list[Episode]]:
+    """One sampled and one greedy episode of each task. A gain in both is more than sharpening."""
+    sampled, greedy = [], []
+    for start in tqdm(range(0, len(tasks), at_once), "evaluation", leave=False):
+        some = tasks[start : start + at_once]
+        seeds = [stable_seed(seed, "evaluation", task) for task in some]
+        sampled += play(some, seeds, group_size=1)
+        greedy += play(some, seeds, group_size=1, temperature=0.0)
+    episodes = [episode for (episode,) in usable(sampled)]
+    if not episodes:
+        raise UserError(f"the environment failed on every task: {sampled[0][0].extra['error']}")
+    if not any(episode.turns for episode in episodes):
+        raise UserError("no task's first prompt and --max-reply-tokens fit into --max-context")
+    result: dict[str, Any] = rollout_metrics(sampled)
+    del result["groups_without_success"], result["tied_groups"]
+    result["greedy_success"] = rollout_metrics(greedy)["success"]
+    result["ci95"] = wilson_interval(sum(map(succeeded, episodes)), len(episodes))
+    result |= {"n": len(episodes), "task_ids": [episode.task for episode in episodes]}
+    return result, [episode for (episode,) in sampled]
+
+
+# ==================================================================================================
+# Main
+# ==================================================================================================
+
+
+def starting_model(envs: Environments, args: Args) -> str:
+    """The model that training starts from. It is the same whatever the method's flags are."""
+    horizons = [2, 0, 2, 1, 2, 4]  # the paper's K most often, and those of its ablation
+    warm = WarmStart(args, envs, prompts=[FORECAST_PROMPT.format(n=k + 1) for k in horizons])
+    # One forecast a demonstration, successful or not: it is there to teach the format.
+    lessons: list[list[Target]] = []
+    for i, episode in enumerate(warm.episodes):
+        horizon = horizons[i % len(horizons)]
+        forecasts = forecast_targets(episode, 1, warm.chat, horizon=horizon, invalid_filter=False)
+        t = stable_seed(episode.seed) % len(episode.turns)
+        lessons.append(forecasts[t : t + 1] if args.teach_forecast else [])
+    return warm.train(lessons)
+
+
+def marks(group: list[Episode], chat: Chat, args: Args) -> list[Mark]:
+    """A group's targets, for people to read."""
+    return [
+        Mark(
+            episode=t.episode,
+            turn=t.turn,
+            kind=t.kind,
+            text=chat.decode(t.ids),
+            numbers={"advantage": t.advantage} if t.kind == "policy" else {"weight": t.weight},
+        )
+        for t in build_targets(group, 1, chat, args)
+    ]
+
+
+def train(args: Args, envs: Environments, run: Run) -> None:
+    train_tasks = [] if args.eval_only else envs.tasks("train")
+    held_out = envs.tasks(args.eval_split)[: args.eval_tasks]
+    start = run.saved_start() or starting_model(envs, args)
+    chat = load_chat(start)
+    policy = Policy(
+        start,
+        device=args.device,
+        dtype=args.dtype,
+        lora_rank=args.lora_rank,
+        prefix_tree=args.prefix_tree,
+        seed=args.seed,
+    )
+    reference = policy.reference() if args.kl_coef else None  # before a checkpoint is restored
+    weights = policy.weights().values()
+    optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
+    run.begin(start, policy, optimizer)
+    sampler = Sampler(policy, chat.stop_ids)
+    limits = ("temperature", "max_turns", "max_reply_tokens", "max_context")
+    play = partial(
+        rollout, envs=envs, sampler=sampler, chat=chat, **{k: getattr(args, k) for k in limits}
+    )
+    test = partial(
+        evaluate, play, held_out, at_once=args.tasks_per_update * args.group_size, seed=args.seed
+    )
+
+    if not run.has_evaluated("before"):
+        run.evaluated("before", *test())
+    if args.eval_only:
+        return
+    use_compiler(args.compile, args.device)
+    for update in run.updates():
+        began = time.perf_counter()
+        tasks = draw_tasks(train_tasks, update=update, count=args.tasks_per_update, seed=args.seed)
+        seeds = [stable_seed(args.seed, "train", update, i) for i in range(len(tasks))]
+        played = play(tasks, seeds, group_size=args.group_size)
+        groups, metrics = usable(played), rollout_metrics(played)
+        sampled = time.perf_counter()
+
+        every = args.grad_ratio_every if args.aux != "none" else 0
+        measure = every > 0 and (update - 1) % every == 0
+        metrics |= learn(groups, policy, reference, optimizer, chat, args, measure_ratio=measure)
+        sampler.sync(policy)
+
+        metrics |= {
+            "rollout_seconds": sampled - began,
+            "update_seconds": time.perf_counter() - sampled,
+        }
+        run.log(update, metrics, [episode for group in played for episode in group])
+        for problem in diagnose(metrics):
+            run.warn(problem)
+        for group in groups:
+            if run.wants_group():
+                run.show(update, group, marks(group, chat, args))
+    run.save_model(chat)
+    run.evaluated("after", *test())
+
+
+@plain_errors()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(Args, PRESETS, argv)
+    run = Run(args, f"CoPE with --aux {args.aux}")
+    with (
+        Environments(
+            args.env, data=args.data, env_args=args.env_args, timeout=args.env_timeout
+        ) as envs,
+        run,
+    ):
+        run.announce(envs.description)
+        train(args, envs, run)
+        run.finish()
+
+
+if __name__ == "__main__":
+    main()
