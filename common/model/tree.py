@@ -19,6 +19,7 @@ from transformers import AttentionInterface
 # (layer, query [B, H, T, d], key and value [B, H_kv, T, d], scale) -> [B, H, T, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 ATTENTION = "prefix_tree"
+ROUND = 32  # lengths are padded to a multiple, because a CPU builds a new kernel for each new shape
 
 
 def delegate(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kw: Any) -> Any:
@@ -63,6 +64,22 @@ def merge(sequences: Sequence[list[int]], skip: Sequence[int] | None = None) -> 
     return tree
 
 
+def matmul_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """Attention as it is defined. In bfloat16 on a CPU its backward pass beats the fused one's."""
+    heads, kv_heads, length = query.size(1), key.size(1), key.size(2)
+    scores = (query * scale).reshape(kv_heads, -1, query.size(3)) @ key[0].mT
+    weights = (scores.view(heads, -1, length) + mask).softmax(dim=-1)
+    return (weights.view(kv_heads, -1, length) @ value[0]).view(1, heads, query.size(2), -1)
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
 def tree_attention(tree: Tree, device: torch.device, dtype: torch.dtype) -> Attend:
     """Attention over a tree, in blocks of queries that each see only the keys that they need."""
     size = len(tree.tokens)
@@ -70,23 +87,25 @@ def tree_attention(tree: Tree, device: torch.device, dtype: torch.dtype) -> Atte
     for i, _ in tree.branches:
         last[tree.paths[i]] = tree.paths[i][-1]
     block = 128 if device.type == "cpu" else 1024  # less waste, against fewer calls
+    kernel = (
+        matmul_attention if (device.type, dtype) == ("cpu", torch.bfloat16) else fused_attention
+    )
     needed, masks = [], []
     for start in range(0, size, block):
         queries = np.arange(start, min(start + block, size))[:, None]
         keys = np.flatnonzero(last[: start + block] >= start)
-        visible = torch.from_numpy((keys <= queries) & (queries <= last[keys])).to(device)
-        needed.append(keys)
-        masks.append(torch.where(visible, 0, -torch.inf).to(dtype))
+        visible = (keys <= queries) & (queries <= last[keys])
+        padding = (0, -len(keys) % ROUND)
+        needed.append(np.pad(keys, padding))
+        padded = torch.from_numpy(np.pad(visible, ((0, 0), padding))).to(device)
+        masks.append(torch.where(padded, 0, -torch.inf).to(dtype))
     index, sizes = torch.from_numpy(np.concatenate(needed)).to(device), [len(k) for k in needed]
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # One gather and one split: the backward pass of many slices would be quadratic.
         queries = query.to(dtype).split(block, dim=2)
         keys, values = (x.to(dtype).index_select(2, index).split(sizes, 2) for x in (key, value))
-        blocks = [
-            F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-            for q, k, v, mask in zip(queries, keys, values, masks, strict=True)
-        ]
-        return torch.cat(blocks, dim=2)
+        blocks = zip(queries, keys, values, masks, strict=True)
+        return torch.cat([kernel(*block, scale) for block in blocks], dim=2)
 
     return attend
