@@ -10,7 +10,7 @@ from ...errors import UserError
 from ...records import Action, Message, Step
 from .generated import Generated
 from .official import FILES, Official
-from .pages import PAGE_SIZE, TABS, Page, compact, original
+from .pages import TABS, Page, compact, original
 from .reward import meets_option, score
 from .shop import Product
 
@@ -127,16 +127,16 @@ class WebShop:
 
         Habits rather than random slips: greedy decoding would remove slips without any training.
         """
-        page, careless = self.page, 1 - skill
-        if page.kind == "start" or not page.listed:
-            return f"search[{self.goal.keywords}]"
+        page, goal, careless = self.page, self.goal, 1 - skill
+        if page.kind == "start":  # habit: search for the kind of thing alone
+            return f"search[{goal.product.query if rng.random() < careless else goal.keywords}]"
         if page.kind in TABS:
             return "click[< prev]"
         fitting = [product for product in page.listed if self.fits(product)]
         if page.kind == "results":
-            hasty = rng.random() < careless / 2  # habit: open the first result
-            if not (hasty or fitting) and page.number * PAGE_SIZE < len(page.results):
-                return "click[next >]"
+            if not page.listed or not (fitting or page.query == goal.keywords.strip().lower()):
+                return f"search[{goal.keywords}]"
+            hasty = rng.random() < careless  # habit: open the first result
             return f"click[{(page.listed if hasty or not fitting else fitting)[0].asin}]"
         if fitting and page.item not in fitting and rng.random() >= careless:  # habit: settle
             return "click[< prev]"

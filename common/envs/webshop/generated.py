@@ -44,7 +44,7 @@ def generate(task: str) -> tuple[Shop, Goal]:
         price = rng.choice(prices)
         return Product(
             asin=next(codes),
-            title=f"{kind} {material}",
+            title=f"{kind} {material}".title(),
             description=f"A {kind} made of {material}.",
             bullets=[material],
             options={name: rng.sample(OPTIONS[name], 2) for name in names},
@@ -55,21 +55,21 @@ def generate(task: str) -> tuple[Shop, Goal]:
             categories=frozenset([kind]),
         )
 
-    any_price = range(20, 100, 20)
-    target = product(kind, material, range(20, cap, 20))
+    affordable, too_dear = range(20, cap, 20), range(cap + 10, 100, 20)
+    target = product(kind, material, affordable)
     others = rng.sample([m for m in MATERIALS if m != material], rng.randint(2, 3))
-    products = [target, *(product(kind, other, any_price) for other in others)]
+    products = [target, *(product(kind, other, affordable) for other in others)]
     if rng.random() < 0.2:  # the right thing at the wrong price
-        products.append(product(kind, material, range(cap + 10, 100, 20)))
+        products.append(product(kind, material, too_dear))
     for other in rng.sample([k for k in KINDS if k != kind], 2):  # what a bad search finds
-        products.append(product(other, rng.choice(MATERIALS), any_price))
+        products.append(product(other, rng.choice(MATERIALS), affordable))
     rng.shuffle(products)
 
     options = [(name, rng.choice(values)) for name, values in target.options.items()]
     wishes = ", ".join(f"{name} {value}" for name, value in options)
     goal = Goal(
         instruction=f"Find a {material} {kind}, {wishes}, under ${cap}",
-        keywords=kind,
+        keywords=f"{material} {kind}",
         product=target,
         attributes=[material],
         options=options,

@@ -53,8 +53,10 @@ def read_json(path: Path, kind: type) -> Any:
 
 
 def read_product(row: dict[str, Any], attributes: Any, rng: random.Random) -> Product:
-    amounts = (row.get("pricing") or "$100").split("$")[1:3]
+    amounts = expect(row.get("pricing") or "$100", str, "pricing").split("$")[1:3]
     prices = [float(re.sub(r"[^\d.]", "", amount)) for amount in amounts]
+    if not prices:
+        raise ValueError(f"pricing {row['pricing']!r} has no amount in $")
     bullets = row["small_description"]
     return Product(
         asin=row["asin"],

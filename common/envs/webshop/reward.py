@@ -16,7 +16,7 @@ COLOURS = """
     mustard natural navy nude olive orange peach pewter pink plum purple rainbow red rose royal
     rust sand sapphire seashell silver skull slate steel stone stonewash sunflower tan taupe teal
     tiger turquoise violet walnut wheat white wine yellow
-""".split()  # noqa: SIM905
+""".split()
 LATIN_1 = dict.fromkeys(range(128, 256))  # the original's matcher deletes these characters
 
 

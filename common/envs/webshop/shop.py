@@ -42,6 +42,11 @@ def words(text: str) -> list[str]:
     return [word for word in found if word not in STOPWORDS_EN]
 
 
+def terms(text: str) -> list[str]:
+    stems = Stemmer.Stemmer("porter").stemWords(words(text))  # threads cannot share a stemmer
+    return [stem for stem in stems if stem]  # the stem of "s" is empty, which bm25s cannot look up
+
+
 def document(product: Product) -> str:
     """What the original indexes of a product."""
     options = (f"{name}: {', '.join(values)}" for name, values in product.options.items())
@@ -53,15 +58,13 @@ class Shop:
 
     def __init__(self, products: list[Product]) -> None:
         self.products = products
-        stem = Stemmer.Stemmer("porter").stemWords
         self.index = bm25s.BM25(method="lucene", k1=0.9, b=0.4)
-        self.index.index([stem(words(document(p))) for p in products], show_progress=False)
+        self.index.index([terms(document(product)) for product in products], show_progress=False)
 
     def search(self, query: str) -> list[Product]:
-        terms = Stemmer.Stemmer("porter").stemWords(words(query))  # threads cannot share a stemmer
-        if not terms:
+        if not (wanted := terms(query)):
             return []
-        scores = self.index.get_scores(terms)
+        scores = self.index.get_scores(wanted)
         hits = np.flatnonzero(scores)
         ranked = hits[np.argsort(-scores[hits], kind="stable")]
         return [self.products[i] for i in ranked[:MAX_RESULTS]]
