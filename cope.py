@@ -31,7 +31,6 @@ Where we depart from the paper (docs/cope.md has more):
 """
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -45,45 +44,17 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common import (
-    Chat,
-    Count,
-    Environments,
-    Episode,
-    Mark,
-    Network,
-    Policy,
-    Positive,
-    Run,
-    Sample,
-    Sampler,
-    UserError,
-    WarmStart,
-    load_chat,
-    parse_args,
-    plain_errors,
-    stable_seed,
-    use_compiler,
-)
+    Chat, Count, Environments, Episode, Mark, Network, Policy, Positive, Run, Sample, Sampler,
+    UserError, WarmStart, load_chat, parse_args, plain_errors, stable_seed, use_compiler,
+)  # fmt: skip
 
 __all__ = [
-    "Args",
-    "Target",
-    "action_chunk",
-    "aux_weights",
-    "build_targets",
-    "echo_targets",
-    "forecast_targets",
-    "group_advantages",
-    "main",
-    "policy_targets",
-    "sft_targets",
-    "succeeded",
+    "Args", "Target", "action_chunk", "aux_weights", "build_targets", "echo_targets",
+    "forecast_targets", "group_advantages", "main", "policy_targets", "sft_targets", "succeeded",
     "token_loss",
-]
+]  # fmt: skip
 
-# ==================================================================================================
-# Settings
-# ==================================================================================================
+# ---- Settings ------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
@@ -154,7 +125,7 @@ SMALL = {"minibatches": 1, "max_turns": 8, "max_reply_tokens": 48, "max_context"
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {
         "model": "tiny", "updates": 60, "tasks_per_update": 8, "lr": 1e-4,
-        "warm_start": 1000, "warm_batch": 32, "warm_lr": 3e-3,
+        "warm_start": 600, "warm_batch": 32, "warm_lr": 3e-3,
     },
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 12, "tasks_per_update": 4,
@@ -170,9 +141,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 FORECAST_PROMPT = "Forecast your next {n} actions, one per line."
 
-# ==================================================================================================
-# The method
-# ==================================================================================================
+# ---- The method ----------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,7 +203,7 @@ def aux_weights(outcomes: Sequence[bool], *, success_filter: bool, group_norm: b
     return [keep / (max(1, sum(kept)) if group_norm else 1) for keep in kept]
 
 
-def action_chunk(episode: Episode, t: int, *, horizon: int, invalid_filter: bool) -> list[str]:
+def action_chunk(episode: Episode, t: int, horizon: int, invalid_filter: bool) -> list[str]:
     """a_t .. a_{t+K}: bare actions, exactly as written, and fewer where the episode ends.
 
     A reply that held no action, or with the filter one that was refused, gives way to a later one.
@@ -247,18 +216,16 @@ def action_chunk(episode: Episode, t: int, *, horizon: int, invalid_filter: bool
     return actions[: horizon + 1]
 
 
-def forecast_targets(
-    episode: Episode, weight: float, chat: Chat, *, horizon: int, invalid_filter: bool
-) -> list[Target]:
+def forecast_targets(episode: Episode, weight: float, chat: Chat, args: Args) -> list[Target]:
     """Eq. 5's sum over t: the history h_t and the instruction, then the chunk as the answer.
 
     It is a sum over turns and tokens, not a mean, so each token has the episode's whole weight.
     The end-of-turn token is the paper's terminal token.
     """
-    instruction = {"role": "user", "content": FORECAST_PROMPT.format(n=horizon + 1)}
+    instruction = {"role": "user", "content": FORECAST_PROMPT.format(n=args.horizon + 1)}
     targets = []
     for t, turn in enumerate(episode.turns):
-        if chunk := action_chunk(episode, t, horizon=horizon, invalid_filter=invalid_filter):
+        if chunk := action_chunk(episode, t, args.horizon, args.invalid_filter):
             prompt = chat.prompt(episode.history(t), [*turn.shown, instruction])
             ids = chat.encode_reply("\n".join(chunk))
             targets.append(
@@ -301,13 +268,7 @@ def build_targets(group: list[Episode], weight: float, chat: Chat, args: Args) -
     for i, (episode, advantage, share) in enumerate(zip(group, advantages, shares, strict=True)):
         own = policy_targets(episode, float(advantage), weight / len(group))
         if args.aux == "forecast" and share:
-            own += forecast_targets(
-                episode,
-                weight * share,
-                chat,
-                horizon=args.horizon,
-                invalid_filter=args.invalid_filter,
-            )
+            own += forecast_targets(episode, weight * share, chat, args)
         elif args.aux == "sft" and share:
             own += sft_targets(episode, weight * share)
         elif args.aux == "echo":
@@ -320,17 +281,13 @@ def token_loss(
     logp: Tensor,  # [N], of each target token
     entropy: Tensor,  # [N], of the distribution that it is scored under
     token: dict[str, Tensor],  # [N] each: see token_columns
-    *,
-    clip: float,
-    kl_coef: float,
-    entropy_coef: float,
-    aux_coef: float,
+    args: Args,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Algorithm 1, line 9: the loss and its terms. A token has a policy or an auxiliary weight."""
     # The clamps only keep exp finite: infinity times a weight of 0 would be NaN.
     rho = (logp - token["old_logp"]).clamp(max=20).exp()
-    advantage = token["advantage"]
-    surrogate = torch.minimum(rho * advantage, rho.clamp(1 - clip, 1 + clip) * advantage)
+    clipped, advantage = rho.clamp(1 - args.clip, 1 + args.clip), token["advantage"]
+    surrogate = torch.minimum(rho * advantage, clipped * advantage)
     d = (token["ref_logp"] - logp).clamp(max=20)
     kl = (d.exp() - d - 1).clamp(max=10)  # the k3 estimate of KL(pi || pi_start)
     terms = {
@@ -339,13 +296,11 @@ def token_loss(
         "kl": (token["policy_weight"] * kl).sum(),
         "entropy": (token["policy_weight"] * entropy).sum(),
     }
-    grpo = terms["policy_loss"] + kl_coef * terms["kl"] - entropy_coef * terms["entropy"]
-    return grpo + aux_coef * terms["aux_loss"], terms
+    grpo = terms["policy_loss"] + args.kl_coef * terms["kl"] - args.entropy_coef * terms["entropy"]
+    return grpo + args.aux_coef * terms["aux_loss"], terms
 
 
-# ==================================================================================================
-# Rollout
-# ==================================================================================================
+# ---- Rollout -------------------------------------------------------------------------------------
 
 
 def draw_tasks(tasks: list[str], *, update: int, count: int, seed: int) -> list[str]:
@@ -359,35 +314,32 @@ def draw_tasks(tasks: list[str], *, update: int, count: int, seed: int) -> list[
 
 
 def rollout(
-    tasks: list[str],
-    seeds: list[int],
     envs: Environments,
     sampler: Sampler,
     chat: Chat,
-    *,
+    args: Args,
+    tasks: list[str],
+    seeds: list[int],
     group_size: int,
     temperature: float,
-    max_turns: int,
-    max_reply_tokens: int,
-    max_context: int,
 ) -> list[list[Episode]]:
-    """A group of episodes for each task, all played at once, turn by turn."""
+    """A group of episodes for each task and its seed, all played at once, turn by turn."""
     # A group shares its environment's seed, so its episodes differ only in what is sampled.
     slots = [i for i in range(len(tasks)) for _ in range(group_size)]
     episodes = envs.start([tasks[i] for i in slots], [seeds[i] for i in slots])
-    for t in range(max_turns):
+    for t in range(args.max_turns):
         live, prompts, reply_seeds = [], [], []
         for i, episode in enumerate(episodes):
             if episode.end is None:
                 prompt = chat.prompt(episode.history(), episode.unseen)
-                if len(prompt) + max_reply_tokens > max_context:
+                if len(prompt) + args.max_reply_tokens > args.max_context:
                     episode.end = "context_limit"
                     continue
                 live.append(episode)
                 prompts.append(prompt)
                 reply_seeds.append(stable_seed(episode.seed, i % group_size, t))
         replies = sampler.sample(
-            prompts, seeds=reply_seeds, temperature=temperature, max_tokens=max_reply_tokens
+            prompts, seeds=reply_seeds, temperature=temperature, max_tokens=args.max_reply_tokens
         )
         envs.step(live, prompts, replies, [chat.decode(reply.ids) for reply in replies])
     sampler.release()
@@ -406,7 +358,7 @@ def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
     kept = usable(groups)
     episodes = [episode for group in kept for episode in group]
     turns = [turn for episode in episodes for turn in episode.turns]
-    shares = {
+    shares: dict[str, list[Any]] = {
         "success": [succeeded(episode) for episode in episodes],
         "score": [score(episode) for episode in episodes],
         "steps": [len(episode.turns) for episode in episodes],
@@ -420,9 +372,7 @@ def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
     return means | {"errors": sum(map(len, groups)) - len(episodes)}
 
 
-# ==================================================================================================
-# Fused loss and update
-# ==================================================================================================
+# ---- Fused loss and update -----------------------------------------------------------------------
 
 TokenLoss = Callable[[Tensor, Tensor, dict[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
 CHUNK = 512  # tokens whose logits exist at one time
@@ -471,9 +421,8 @@ def chunk_gradients(
 
     # The rest by hand: d logp / d logits = onehot - p, and d entropy / d logits = -p (log p + H).
     onehot = (torch.arange(len(head), device=head.device) == token["id"][:, None]).float()
-    d_logits = d_logp[:, None] * (onehot - p) - d_entropy[:, None] * p * (
-        all_logp + entropy[:, None]
-    )
+    d_logits = d_logp[:, None] * (onehot - p)
+    d_logits -= d_entropy[:, None] * p * (all_logp + entropy[:, None])
     d_product = (d_logits * slope).to(head.dtype)  # [n, V]
     if head_grad is not None:  # under LoRA the head is frozen
         head_grad += d_product.T @ hidden
@@ -481,7 +430,7 @@ def chunk_gradients(
 
 
 def chunks(hidden: Tensor, token: dict[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-    """Pieces of at most CHUNK tokens. Their length is marked as varying, so one graph serves all."""
+    """Up to CHUNK tokens at a time. The length is marked as varying, so one graph serves all."""
     for start in range(0, len(hidden), CHUNK):
         piece = {k: v[start : start + CHUNK].clone() for k, v in (token | {"h": hidden}).items()}
         for tensor in piece.values():
@@ -494,9 +443,8 @@ def logprobs(network: Network, samples: Sequence[Sample], token: dict[str, Tenso
     """[N], of the samples' tokens."""
     hidden, head = network(samples)
     head = head.detach().to(hidden.dtype)
-    return torch.cat(
-        [chunk_logprobs(h, head, t, network.softcap) for h, t in chunks(hidden, token)]
-    )
+    pieces = [chunk_logprobs(h, head, t, network.softcap) for h, t in chunks(hidden, token)]
+    return torch.cat(pieces)
 
 
 def fused_backward(
@@ -528,14 +476,13 @@ def token_columns(targets: list[Target], temperature: float, device: Any) -> dic
 
     acts = spread([target.kind == "policy" for target in targets])
     weight = spread([target.weight for target in targets])
+    old = [p for target in targets for p in target.old_logprobs or [0.0] * len(target.ids)]
     columns = {
         "id": torch.tensor([i for target in targets for i in target.ids]),
         "policy_weight": weight * acts,
         "aux_weight": weight * (1 - acts),
         "advantage": spread([target.advantage for target in targets]),
-        "old_logp": torch.tensor(
-            [p for t in targets for p in t.old_logprobs or [0.0] * len(t.ids)]
-        ),
+        "old_logp": torch.tensor(old, dtype=torch.float32),
         "ref_logp": torch.zeros_like(weight),
         # Replies are scored as they were sampled. Auxiliary losses are plain cross-entropies.
         "temperature": torch.where(acts > 0, temperature, 1.0),
@@ -547,10 +494,7 @@ def accumulate(
     targets: list[Target], policy: Policy, reference: Network | None, args: Args
 ) -> dict[str, float]:
     """Adds the gradient of the targets' loss to the policy's, and returns its terms."""
-    coefs = {name: getattr(args, name) for name in ("clip", "kl_coef", "entropy_coef", "aux_coef")}
-    policy_tokens = sum(len(target.ids) for target in targets if target.kind == "policy")
-    aux_tokens = sum(len(target.ids) for target in targets) - policy_tokens
-    metrics: dict[str, float] = defaultdict(float, aux_tokens=aux_tokens)
+    metrics: dict[str, float] = defaultdict(float)
     for batch in policy.batches(targets, max_tokens=args.micro_batch_tokens):
         token = token_columns(batch, args.temperature, policy.device)
         acts = token["policy_weight"] > 0
@@ -558,14 +502,14 @@ def accumulate(
             replies = [target for target in batch if target.kind == "policy"]
             columns = {name: column[acts] for name, column in token.items()}
             token["ref_logp"][acts] = logprobs(reference, replies, columns)
-        logp, terms = fused_backward(partial(token_loss, **coefs), policy, batch, token)
-        gap = (logp - token["old_logp"])[acts].abs().sum() / max(1, policy_tokens)
-        terms |= {
-            "logprob_gap": float(gap),
-            "aux_nll": -float(logp[~acts].sum()) / max(1, aux_tokens),
-        }
+        logp, terms = fused_backward(partial(token_loss, args=args), policy, batch, token)
+        terms["logprob_gap"] = float((logp - token["old_logp"])[acts].abs().sum())
+        terms["aux_nll"] = -float(logp[~acts].sum())
+        terms |= {"policy_tokens": int(acts.sum()), "aux_tokens": int((~acts).sum())}
         for name, value in terms.items():
             metrics[name] += value
+    metrics["logprob_gap"] /= max(1, metrics["policy_tokens"])
+    metrics["aux_nll"] /= max(1, metrics["aux_tokens"])
     if not reference:
         metrics.pop("kl", None)  # not measured
     return metrics
@@ -590,10 +534,11 @@ def learn(
     optimizer: torch.optim.Optimizer,
     chat: Chat,
     args: Args,
-    *,
-    measure_ratio: bool = False,
+    update: int,
 ) -> dict[str, float]:
     """An optimiser step on each minibatch of groups, and the mean of their metrics."""
+    every = args.grad_ratio_every
+    measure_ratio = args.aux != "none" and every > 0 and (update - 1) % every == 0
     steps, first_only = [], {}
     for i in range(min(args.minibatches, len(groups))):
         part = groups[i :: args.minibatches]
@@ -635,9 +580,7 @@ def diagnose(metrics: dict[str, float]) -> Iterator[str]:
         )
 
 
-# ==================================================================================================
-# Evaluation
-# ==================================================================================================
+# ---- Evaluation ----------------------------------------------------------------------------------
 
 
 def wilson_interval(successes: int, n: int, z: float = 1.96) -> list[float]:
@@ -648,14 +591,14 @@ def wilson_interval(successes: int, n: int, z: float = 1.96) -> list[float]:
 
 
 def evaluate(
-    play: Callable[..., Any], tasks: list[str], *, at_once: int, seed: int
+    play: Callable[..., list[list[Episode]]], tasks: list[str], args: Args
 ) -> tuple[dict[str, Any], list[Episode]]:
     """One sampled and one greedy episode of each task. A gain in both is more than sharpening."""
-    sampled, greedy = [], []
+    sampled, greedy, at_once = [], [], args.tasks_per_update * args.group_size
     for start in tqdm(range(0, len(tasks), at_once), "evaluation", leave=False):
         some = tasks[start : start + at_once]
-        seeds = [stable_seed(seed, "evaluation", task) for task in some]
-        sampled += play(some, seeds, group_size=1)
+        seeds = [stable_seed(args.seed, "evaluation", task) for task in some]
+        sampled += play(some, seeds, group_size=1, temperature=args.temperature)
         greedy += play(some, seeds, group_size=1, temperature=0.0)
     episodes = [episode for (episode,) in usable(sampled)]
     if not episodes:
@@ -670,9 +613,7 @@ def evaluate(
     return result, [episode for (episode,) in sampled]
 
 
-# ==================================================================================================
-# Main
-# ==================================================================================================
+# ---- Main ----------------------------------------------------------------------------------------
 
 
 def starting_model(envs: Environments, args: Args) -> str:
@@ -682,95 +623,64 @@ def starting_model(envs: Environments, args: Args) -> str:
     # One forecast a demonstration, successful or not: it is there to teach the format.
     lessons: list[list[Target]] = []
     for i, episode in enumerate(warm.episodes):
-        horizon = horizons[i % len(horizons)]
-        forecasts = forecast_targets(episode, 1, warm.chat, horizon=horizon, invalid_filter=False)
+        taught = Args(horizon=horizons[i % len(horizons)])
+        forecasts = forecast_targets(episode, 1, warm.chat, taught)
         t = stable_seed(episode.seed) % len(episode.turns)
         lessons.append(forecasts[t : t + 1] if args.teach_forecast else [])
     return warm.train(lessons)
 
 
-def marks(group: list[Episode], chat: Chat, args: Args) -> list[Mark]:
-    """A group's targets, for people to read."""
-    return [
-        Mark(
-            episode=t.episode,
-            turn=t.turn,
-            kind=t.kind,
-            text=chat.decode(t.ids),
-            numbers={"advantage": t.advantage} if t.kind == "policy" else {"weight": t.weight},
-        )
-        for t in build_targets(group, 1, chat, args)
-    ]
+def mark(target: Target, chat: Chat) -> Mark:
+    """A target as people are shown it."""
+    name = "advantage" if target.kind == "policy" else "weight"
+    text, numbers = chat.decode(target.ids), {name: getattr(target, name)}
+    return Mark(
+        episode=target.episode, turn=target.turn, kind=target.kind, text=text, numbers=numbers
+    )
 
 
 def train(args: Args, envs: Environments, run: Run) -> None:
-    train_tasks = [] if args.eval_only else envs.tasks("train")
+    pool = [] if args.eval_only else envs.tasks("train")
     held_out = envs.tasks(args.eval_split)[: args.eval_tasks]
     start = run.saved_start() or starting_model(envs, args)
-    chat = load_chat(start)
-    policy = Policy(
-        start,
-        device=args.device,
-        dtype=args.dtype,
-        lora_rank=args.lora_rank,
-        prefix_tree=args.prefix_tree,
-        seed=args.seed,
-    )
+    chat, policy = load_chat(start), Policy.from_args(start, args)
     reference = policy.reference() if args.kl_coef else None  # before a checkpoint is restored
     weights = policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
     run.begin(start, policy, optimizer)
     sampler = Sampler(policy, chat.stop_ids)
-    limits = ("temperature", "max_turns", "max_reply_tokens", "max_context")
-    play = partial(
-        rollout, envs=envs, sampler=sampler, chat=chat, **{k: getattr(args, k) for k in limits}
-    )
-    test = partial(
-        evaluate, play, held_out, at_once=args.tasks_per_update * args.group_size, seed=args.seed
-    )
+    play = partial(rollout, envs, sampler, chat, args)
 
     if not run.has_evaluated("before"):
-        run.evaluated("before", *test())
+        run.evaluated("before", *evaluate(play, held_out, args))
     if args.eval_only:
         return
     use_compiler(args.compile, args.device)
     for update in run.updates():
-        began = time.perf_counter()
-        tasks = draw_tasks(train_tasks, update=update, count=args.tasks_per_update, seed=args.seed)
+        tasks = draw_tasks(pool, update=update, count=args.tasks_per_update, seed=args.seed)
         seeds = [stable_seed(args.seed, "train", update, i) for i in range(len(tasks))]
-        played = play(tasks, seeds, group_size=args.group_size)
+        with run.timing("rollout"):
+            played = play(tasks, seeds, args.group_size, args.temperature)
         groups, metrics = usable(played), rollout_metrics(played)
-        sampled = time.perf_counter()
+        with run.timing("update"):
+            metrics |= learn(groups, policy, reference, optimizer, chat, args, update)
+            sampler.sync(policy)
 
-        every = args.grad_ratio_every if args.aux != "none" else 0
-        measure = every > 0 and (update - 1) % every == 0
-        metrics |= learn(groups, policy, reference, optimizer, chat, args, measure_ratio=measure)
-        sampler.sync(policy)
-
-        metrics |= {
-            "rollout_seconds": sampled - began,
-            "update_seconds": time.perf_counter() - sampled,
-        }
         run.log(update, metrics, [episode for group in played for episode in group])
-        for problem in diagnose(metrics):
-            run.warn(problem)
+        run.warn(*diagnose(metrics))
         for group in groups:
             if run.wants_group():
-                run.show(update, group, marks(group, chat, args))
+                run.show(
+                    update, group, [mark(t, chat) for t in build_targets(group, 1, chat, args)]
+                )
     run.save_model(chat)
-    run.evaluated("after", *test())
+    run.evaluated("after", *evaluate(play, held_out, args))
 
 
 @plain_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(Args, PRESETS, argv)
-    run = Run(args, f"CoPE with --aux {args.aux}")
-    with (
-        Environments(
-            args.env, data=args.data, env_args=args.env_args, timeout=args.env_timeout
-        ) as envs,
-        run,
-    ):
+    with Run(args, f"CoPE, --aux {args.aux}") as run, Environments.from_args(args) as envs:
         run.announce(envs.description)
         train(args, envs, run)
         run.finish()

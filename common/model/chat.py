@@ -68,6 +68,8 @@ class Chat:
 
         start, stop = span
         first = bisect_right(counts, start, key=characters) - 1
+        while not text.startswith(self.decode(ids[:first])):
+            first -= 1
         return first, bisect_left(counts, stop, key=characters)
 
     def after_reply(self, messages: list[Message]) -> list[int]:

@@ -41,7 +41,9 @@ def demonstrations(
 
     episodes: list[Episode] = []
     for first in tqdm(range(0, count, AT_ONCE), "demonstrations", leave=False, disable=None):
-        seeds = [stable_seed(seed, "demonstration", i) for i in range(count)[first:][:AT_ONCE]]
+        seeds = [
+            stable_seed(seed, "demonstration", i) for i in range(count)[first : first + AT_ONCE]
+        ]
         tasks = [random.Random(s).choice(envs.tasks("train")) for s in seeds]
         batch = envs.start(tasks, seeds)
         for _ in range(max_turns if envs.demonstrates else 0):
@@ -133,8 +135,8 @@ class WarmStart:
 
     def clone(self, policy: Policy, examples: list[list[Sample]]) -> None:
         lr, size = self.args.warm_lr, self.args.warm_batch
-        # A pretrained model needs only AdamW. A new one also needs Muon and the copy drill to
-        # learn, in so few steps, to find the row of a page that matches the instruction.
+        # A pretrained model needs only AdamW. A new one has a few hundred steps to learn to read
+        # a page and copy from it, so it also gets Muon and the copy drill.
         new = origin(self.model) == ["tiny"]
         matrices = policy.matrices() if new else []
         rest = [p for p in policy.weights().values() if all(p is not m for m in matrices)]
