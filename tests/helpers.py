@@ -1,0 +1,162 @@
+"""Small models, scripted episodes, and plain versions of what the project computes quickly."""
+
+import random
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from common import Action, Episode, Reply, Sample, Step, Turn
+
+ROOT = Path(__file__).parent.parent
+WORLDS = ROOT / "tests" / "worlds.py"
+VOCABULARY = 320  # wider than the tokenizer, as Qwen's is
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+ARCHITECTURES = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": False}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {
+            "head_dim": 16,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+        },
+    ),
+    # Caps and a window small enough to matter.
+    "gemma2": (
+        "gemma2",
+        {
+            "head_dim": 8,
+            "sliding_window": 6,
+            "final_logit_softcapping": 2.0,
+            "attn_logit_softcapping": 0.5,
+            "query_pre_attn_scalar": 8,
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": 6}),
+    "granite": ("granite", {"logits_scaling": 4.0}),
+    "phi": ("phi", {}),  # its output layer has a bias
+}
+
+
+def make_tokenizer(template):
+    """As in SmolLM2, the pad token is the end of turn."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<|im_end|>", "<|im_start|>", "<|endoftext|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(["user\nassistant\nsearch[red] click[buy now] page"], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=template,
+    )
+
+
+def random_model(model_type, options):
+    config = AutoConfig.for_model(
+        model_type,
+        vocab_size=VOCABULARY,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        bos_token_id=None,
+        pad_token_id=None,
+        eos_token_id=[0, 2],
+        **options,
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    nudge(model.parameters(), 0.1)  # biases and norms start as constants, which hides mistakes
+    return model
+
+
+@torch.no_grad()
+def nudge(parameters, size=0.02):
+    generator = torch.Generator().manual_seed(1)
+    for parameter in parameters:
+        parameter += size * torch.randn(parameter.shape, generator=generator)
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+
+def plain_logprobs(model, sample, temperature=1.0):
+    """The distributions [n, V] and log-probs [n] of a sample, from one ordinary forward pass."""
+    logits = model(torch.tensor([sample.prompt_ids + sample.ids])).logits[0]
+    distributions = (logits[len(sample.prompt_ids) - 1 : -1] / temperature).log_softmax(-1)
+    return distributions, distributions[range(len(sample.ids)), sample.ids]
+
+
+def random_samples(seed, count=12, longest=40):
+    """Samples that branch off one another anywhere, repeat, and contain one another."""
+    rng, samples, sequences = random.Random(seed), [], [[]]
+    for _ in range(count):
+        parent = rng.choice(sequences)
+        sequence = parent[: rng.choice([len(parent), rng.randint(0, len(parent))])]
+        sequence += rng.choices(range(3, 9), k=max(rng.choice([0, longest]), 2 - len(sequence)))
+        cut = rng.randint(1, len(sequence) - 1)
+        samples.append(Sample(prompt_ids=sequence[:cut], ids=sequence[cut:]))
+        sequences.append(sequence)
+    return samples
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def scripted(chat, texts, success, *, invalid=(), reward=None):
+    """An episode of these replies. The action is what follows "! ", or else there is none."""
+    episode = Episode(task="task", seed=0, start=Step(messages=[user("page 0")]), end="done")
+    for t, text in enumerate(texts):
+        last, at = t == len(texts) - 1, text.find("! ")
+        action = Action(key=text[at + 2 :].lower(), span=(at + 2, len(text))) if at >= 0 else None
+        ids = chat.encode_reply(text)
+        turn = Turn(
+            shown=episode.unseen,
+            prompt_ids=chat.prompt(episode.history(), episode.unseen),
+            reply=Reply(ids=ids, logprobs=[-5.0] * len(ids), finish="stop"),
+            text=text,
+            action=action,
+            step=Step(
+                messages=[user(f"page {t + 1}")],
+                reward=last * (float(success) if reward is None else reward),
+                done=last,
+                success=success if last else None,
+                valid=action is not None and t not in invalid,
+            ),
+        )
+        episode.turns.append(turn)
+    return episode
+
+
+def take_gradient(model):
+    """All gradients as one vector. It clears them."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
+    model.zero_grad()
+    return torch.cat([part.flatten() for part in parts])
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())

@@ -1,0 +1,258 @@
+"""cope.py as a user runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, WORLDS, plain_model
+from transformers import AutoTokenizer
+
+import cope
+from common import Environments, Policy, Sampler, parse_args
+
+QUICK = (
+    "--tasks-per-update 2 --group-size 4 --eval-tasks 4 --max-reply-tokens 6 --updates 2 "
+    "--lr 1e-2 --warm-start 0 --no-compile --device cpu --dtype float32"
+).split()
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def everything(out):
+    """What a run made, apart from how long it took."""
+    metrics = lines(out / "metrics.jsonl")
+    return {
+        "metrics": [{k: v for k, v in row.items() if "seconds" not in k} for row in metrics],
+        "episodes": lines(out / "episodes.jsonl"),
+        "eval": json.loads((out / "eval.json").read_text()),
+        "weights": (out / "model" / "model.safetensors").read_bytes(),
+    }
+
+
+@pytest.fixture
+def flags(model_folder):
+    return ["--env", f"{WORLDS}:Coin", "--model", model_folder("llama"), *QUICK]
+
+
+@pytest.fixture
+def run(flags, tmp_path):
+    def run(name, *more):
+        cope.main([*flags, "--out", str(tmp_path / name), *more])
+        return tmp_path / name
+
+    return run
+
+
+def test_a_run_leaves_all_of_its_files(run, capsys):
+    out = run("a", "--temperature", "0.6")
+    first, second = lines(out / "metrics.jsonl")
+    assert set(first) >= {
+        "update", "loss", "policy_loss", "aux_loss", "kl", "entropy", "grad_norm", "success",
+        "valid_action_rate", "truncated_rate", "groups_without_success", "aux_grad_ratio",
+        "rollout_seconds", "update_seconds",
+    }  # fmt: skip
+    assert first["logprob_gap"] < 1e-4 and second["logprob_gap"] < 1e-4
+    assert first["kl"] < 1e-7 < second["kl"]
+    result = json.loads((out / "eval.json").read_text())
+    for phase in ("before", "after"):
+        episodes = [e for e in lines(out / "episodes.jsonl") if e["phase"] == phase]
+        assert result[phase]["task_ids"] == [f"test-{i}" for i in range(4)]
+        assert result[phase]["success"] == sum(sum(e["rewards"]) for e in episodes) / 4
+        assert result[phase]["ci95"][0] <= result[phase]["success"] <= result[phase]["ci95"][1]
+    assert json.loads((out / "args.json").read_text())["versions"]["torch"]
+    assert AutoTokenizer.from_pretrained(out / "model").chat_template
+    assert plain_model(out / "model").dtype == torch.float32
+    report = (out / "report.html").read_text()
+    assert '<mark class="forecast">' in report and "<svg" in report
+    assert "advantage" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("more", [[], ["--lora-rank", "4", "--minibatches", "2"]])
+def test_four_updates_equal_two_and_a_resume(run, more):
+    whole, parts = run("whole", "--updates", "4", *more), run("parts", *more)
+    assert everything(parts)["weights"] != everything(whole)["weights"]
+    cope.main(["--resume", "--out", str(parts), "--updates", "4"])
+    assert everything(parts) == everything(whole)
+
+
+def test_another_seed_gives_another_run(run):
+    assert everything(run("a"))["episodes"] != everything(run("b", "--seed", "1"))["episodes"]
+
+
+@pytest.mark.parametrize("moment", ["writing tensors", "switching over", "removing the old"])
+def test_ctrl_c_during_a_save_loses_no_checkpoint(run, tmp_path, monkeypatch, capsys, moment):
+    whole = run("whole", "--updates", "3")
+    owner, name = {
+        "writing tensors": (torch, "save"),
+        "switching over": (Path, "replace"),
+        "removing the old": (Path, "unlink"),
+    }[moment]
+    real = getattr(owner, name)
+
+    def interrupt_the_second_save(*args, **kwargs):
+        if (tmp_path / "cut" / "checkpoint" / "update-2.pt").exists():
+            raise KeyboardInterrupt
+        return real(*args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(owner, name, interrupt_the_second_save)
+        run("cut", "--updates", "3", "--save-every", "1")
+    assert "--resume --out" in capsys.readouterr().err
+    cope.main(["--resume", "--out", str(tmp_path / "cut")])
+    assert f"after update {2 if name == 'unlink' else 1}" in capsys.readouterr().out
+    assert everything(tmp_path / "cut") == everything(whole)
+
+
+def test_a_killed_run_resumes_to_the_same_end(run, flags, tmp_path):
+    out = tmp_path / "killed"
+    command = [sys.executable, "cope.py", *flags, "--updates", "999", "--save-every", "1"]
+    with subprocess.Popen([*command, "--out", str(out)], cwd=ROOT) as process:
+        while process.poll() is None and not any(out.glob("checkpoint/update-[3-9].pt")):
+            time.sleep(0.001)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    saved = json.loads((out / "checkpoint" / "state.json").read_text())["update"]
+    assert saved >= 2
+    cope.main(["--resume", "--out", str(out), "--updates", str(saved + 1)])
+    assert everything(out) == everything(run("whole", "--updates", str(saved + 1)))
+
+
+def test_eval_only_scores_a_trained_model_as_its_run_did(run):
+    trained = run("trained")
+    again = run("again", "--model", str(trained / "model"), "--eval-only")
+    result = json.loads((again / "eval.json").read_text())
+    assert result["before"] == everything(trained)["eval"]["after"]
+    assert "after" not in result
+
+
+def test_failed_episodes_are_counted_and_not_trained_on(run, monkeypatch, capsys):
+    seen, build = [], cope.build_targets
+    monkeypatch.setattr(cope, "build_targets", lambda g, *rest: seen.extend(g) or build(g, *rest))
+    out = run("a", "--env", f"{WORLDS}:Faulty", "--env-args", '{"fault": "raise", "every": 4}')
+    episodes = [
+        e for e in lines(out / "episodes.jsonl") if (e["phase"], e["update"]) == ("train", 1)
+    ]
+    rewards = [sum(e["rewards"]) for e in episodes if e["end"] != "error"]
+    metrics = lines(out / "metrics.jsonl")[0]
+    assert metrics["errors"] == 8 - len(rewards) > 0
+    assert metrics["success"] == sum(rewards) / len(rewards)
+    assert {episode.end for episode in seen} == {"done"}
+    assert "the grader is down" in capsys.readouterr().out
+
+
+def test_a_batch_without_signal_says_so_and_what_to_try(run, capsys):
+    out = run("a", "--env", f"{WORLDS}:Hopeless")
+    assert [row["groups_without_success"] for row in lines(out / "metrics.jsonl")] == [1, 1]
+    printed = capsys.readouterr().out
+    assert printed.count("No signal") == 1 and "Try a longer --warm-start" in printed
+
+
+def test_the_signs_of_an_untaught_forecast_are_named():
+    healthy = {"groups_without_success": 0.5, "tied_groups": 0.5, "truncated_rate": 0.0}
+    assert not list(cope.diagnose(healthy | {"aux_grad_ratio": 1.4}))
+    ratio, cut = cope.diagnose(healthy | {"aux_grad_ratio": 12, "truncated_rate": 0.5})
+    assert "--warm-start" in ratio and "--aux-coef" in cut
+
+
+def test_a_page_stays_text_in_the_report_and_the_terminal(run, capsys):
+    page = "<script>x</script>[/bold]\x1b[2J"
+    report = (run("a", "--env-args", json.dumps({"page": page})) / "report.html").read_text()
+    assert "&lt;script&gt;" in report and "<script" not in report
+    assert "\x1b[2J" not in capsys.readouterr().out
+
+
+def test_a_huge_page_ends_its_episode_and_room_is_kept_for_the_reply(model_folder, chat):
+    sampler = Sampler(Policy(model_folder("llama")), chat.stop_ids)
+
+    def play(page, **limits):
+        envs = Environments(f"{WORLDS}:Coin", env_args=json.dumps({"page": page}))
+        args = cope.Args(max_reply_tokens=6, **limits)
+        episode = cope.rollout(envs, sampler, chat, args, ["t"], [0], 1, 1.0)[0][0]
+        return episode.end, len(episode.turns), episode
+
+    assert play("x" * 50_000, max_turns=5, max_context=4096)[:2] == ("context_limit", 1)
+    assert play("x", max_turns=1, max_context=4096)[:2] == ("turn_limit", 1)
+    needed = len(play("x", max_turns=5, max_context=4096)[2].turns[1].prompt_ids) + 6
+    assert play("x", max_turns=5, max_context=needed)[:2] == ("done", 2)
+    assert play("x", max_turns=5, max_context=needed - 1)[:2] == ("context_limit", 1)
+
+
+def test_without_a_compiler_there_is_one_notice_and_the_run_goes_on(flags, tmp_path):
+    env = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "c")}
+    command = [sys.executable, "cope.py", *flags, "--compile", "--out", str(tmp_path / "a")]
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True)
+    assert done.stdout.count("runs eagerly") == 1
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--env nowhere", "Known environments: webshop"),
+        ("--env missing.py:World", "cannot load --env missing.py:World"),
+        ("--env webshop --data nowhere", "items_shuffle_1000.json and items_ins_v2_1000.json"),
+        ("--env webshop --env-args {pages}", "--env-args must be a JSON object"),
+        ('--env webshop --env-args {"page":1}', "webshop takes data, pages"),
+        ('--env webshop --env-args {"pages":"html"}', "compact or original"),
+        (f'--env {WORLDS}:Faulty --env-args {{"fault":"raise","every":1}}', "the grader is down"),
+        ("--model ./no/such/folder", "cannot load --model ./no/such/folder"),
+        (f"--model {ROOT / 'docs'}", "--model tiny"),
+        ("--temperature 0", "--temperature must be a number above 0"),
+        ("--lr nan", "--lr must be"),
+        ("--updates -1", "--updates must be a number 0 or more"),
+        ("--horizon -1", "--horizon must be"),
+        ("--group-size 0", "--group-size must be"),
+        ("--warm-skill 2", "--warm-skill must be"),
+        ("--max-context 7", "--max-context"),
+        ("--device abacus", "--device abacus"),
+        ("--resume", "there is no run in"),
+        ("--resume --eval-only", "--model RUN/model"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_no_folder(run, tmp_path, capsys, more, message):
+    with pytest.raises(SystemExit, match="2"):
+        run("a", *more.split())
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not (tmp_path / "a").exists()
+
+
+def test_a_run_is_never_overwritten_or_resumed_as_another(run, capsys):
+    out = run("a")
+    before = everything(out)
+    for more, message in [
+        ([], "is taken"),
+        (["--resume", "--env", "webshop"], "this one has --env"),
+        (["--resume", "--lr", "1"], "this one has --lr 0.01"),
+        (["--resume", "--updates", "1"], "has done 2"),
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            run("a", *more)
+        assert message in capsys.readouterr().err
+    assert everything(out) == before
+
+
+@pytest.mark.parametrize("name", ["args.json", "checkpoint/state.json", "checkpoint/update-2.pt"])
+def test_a_damaged_checkpoint_is_named(run, capsys, name):
+    file = run("a") / name
+    file.write_bytes(file.read_bytes()[:100])
+    with pytest.raises(SystemExit, match="2"):
+        run("a", "--resume")
+    assert f"{name} is damaged" in capsys.readouterr().err
+
+
+def test_a_flag_beats_a_preset_even_when_it_repeats_the_default():
+    def parse(text):
+        return parse_args(cope.Args, cope.PRESETS, ["--device", "cpu", *text.split()])
+
+    assert (parse("").preset, parse("").model) == ("laptop", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert parse("--model tiny").lr == cope.PRESETS["tiny"]["lr"]
+    assert parse("--lr 1e-6").lr == 1e-6 != parse("").lr
+    assert "Qwen" in parse("--preset gpu").model and "Qwen" in parse("--preset paper").model

@@ -1,0 +1,227 @@
+"""The fused loss on the prefix tree, against the paper's equations on plain forward passes."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from helpers import (
+    ARCHITECTURES,
+    nudge,
+    plain_logprobs,
+    plain_model,
+    relative_error,
+    scripted,
+    take_gradient,
+    user,
+)
+
+import cope
+from common import Policy, Sample, UserError
+from cope import Args
+
+ARGS = Args(temperature=0.7, kl_coef=0.3, entropy_coef=0.2, aux_coef=0.05, minibatches=1)
+
+
+def make_groups(chat):
+    a, b, c = "a! search[red]", "b! click[red]", "c! click[buy now]"
+    return [
+        [
+            scripted(chat, [a, b, c], True),
+            scripted(chat, [a, c], False),
+            scripted(chat, [a, b, b, c], True),
+        ],
+        [scripted(chat, [c], False), scripted(chat, [b, c], False)],
+    ]
+
+
+def targets_of(groups, chat, args):
+    return [t for group in groups for t in cope.build_targets(group, 1 / len(groups), chat, args)]
+
+
+def paper_loss(groups, model, start, chat, args):
+    """Eq. 1 and Eq. 5 in loops, with none of cope.py's code."""
+    total = 0
+    for group in groups:
+        outcomes = torch.tensor([float(episode.turns[-1].step.success) for episode in group])
+        advantages = (outcomes - outcomes.mean()) / (outcomes.std(correction=0) + 1e-12)
+        for episode, won, advantage in zip(group, outcomes, advantages, strict=True):
+            losses, history = [], []
+            for t, turn in enumerate(episode.turns):
+                reply = Sample(prompt_ids=turn.prompt_ids, ids=turn.reply.ids)
+                distribution, logp = plain_logprobs(model, reply, args.temperature)
+                rho = (logp - torch.tensor(turn.reply.logprobs)).exp()
+                gain = torch.min(rho * advantage, rho.clip(0.8, 1.2) * advantage)
+                ratio = (plain_logprobs(start, reply, args.temperature)[1].detach() - logp).exp()
+                kl = ratio - ratio.log() - 1
+                entropy = torch.distributions.Categorical(logits=distribution).entropy()
+                losses.append(-gain + args.kl_coef * kl - args.entropy_coef * entropy)
+
+                asked = [*history, user(f"page {t}\n\n" + cope.FORECAST_PROMPT.format(n=3))]
+                chunk = "\n".join(later.text[3:] for later in episode.turns[t : t + 3])
+                forecast = Sample(
+                    prompt_ids=chat.tokenizer.apply_chat_template(
+                        asked, add_generation_prompt=True, return_dict=False
+                    ),
+                    ids=chat.tokenizer.encode(chunk + "<|im_end|>"),
+                )
+                weight = won / max(1, outcomes.sum())
+                total -= args.aux_coef * weight * plain_logprobs(model, forecast)[1].sum()
+                history += [user(f"page {t}"), {"role": "assistant", "content": turn.text}]
+            total += torch.cat(losses).mean() / len(group)
+    return total / len(groups)
+
+
+def compare_with_paper(folder, chat, **options):
+    policy, model, start = Policy(folder, **options), plain_model(folder), plain_model(folder)
+    reference = policy.reference()
+    nudge(policy.model.parameters())
+    nudge(model.parameters())
+    groups = make_groups(chat)
+    expected = paper_loss(groups, model, start, chat, ARGS)
+    expected.backward()
+    metrics = cope.accumulate(targets_of(groups, chat, ARGS), policy, reference, ARGS)
+    error = relative_error(take_gradient(policy.model), take_gradient(model))
+    return abs(metrics["loss"] / expected.item() - 1), error
+
+
+@pytest.mark.parametrize("prefix_tree", [True, False])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_loss_and_gradient_are_those_of_plain_forwards(
+    model_folder, chat, monkeypatch, name, prefix_tree
+):
+    monkeypatch.setattr(cope, "CHUNK", 50)
+    assert max(compare_with_paper(model_folder(name), chat, prefix_tree=prefix_tree)) < 1e-5
+
+
+def test_bfloat16_is_close_to_plain_float32(model_folder, chat):
+    loss_error, gradient_error = compare_with_paper(model_folder("llama"), chat, dtype="bfloat16")
+    assert loss_error < 0.01
+    assert 1e-4 < gradient_error < 0.05
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_the_compiled_loss_is_the_same_and_one_graph_serves_all_lengths(model_folder, chat, name):
+    torch.compiler.reset()
+    torch.compiler.set_stance("default")
+    assert max(compare_with_paper(model_folder(name), chat)) < 1e-5
+
+    policy = Policy(model_folder(name))
+    torch.compiler.set_stance("fail_on_recompile")
+    for n in range(2, 52):
+        target = cope.Target(kind="policy", turn=0, prompt_ids=[3], ids=[4] * n, weight=1.0)
+        cope.accumulate([target], policy, policy, ARGS)
+
+
+def test_no_operation_holds_more_than_a_chunk_of_logits(model_folder, chat, monkeypatch):
+    monkeypatch.setattr(cope, "CHUNK", 16)
+    policy = Policy(model_folder("llama"))
+    targets = targets_of(make_groups(chat), chat, ARGS)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        cope.accumulate(targets, policy, policy.reference(), ARGS)
+    shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes}
+    vocabulary, width = policy.head().shape
+    rows = {s[0] for s in shapes if len(s) == 2 and s[1] == vocabulary and s[0] != width}
+    assert max(rows) == 16
+
+
+def test_lora_gradients_are_those_of_plain_forwards(model_folder, chat):
+    folder = model_folder("qwen2")
+    policy, plain = Policy(folder, lora_rank=4), Policy(folder, lora_rank=4, prefix_tree=False)
+    reference, groups = policy.reference(), make_groups(chat)
+    nudge(policy.weights().values())
+    nudge(plain.weights().values())
+    paper_loss(groups, plain.model, plain_model(folder), chat, ARGS).backward()
+    cope.accumulate(targets_of(groups, chat, ARGS), policy, reference, ARGS)
+    assert relative_error(take_gradient(policy.model), take_gradient(plain.model)) < 1e-5
+
+
+@pytest.mark.parametrize("aux", ["forecast", "sft", "echo"])
+def test_micro_batch_size_does_not_change_the_gradient(model_folder, chat, aux):
+    policy = Policy(model_folder("qwen3"))
+    reference = policy.reference()
+    nudge(policy.model.parameters())
+    groups = make_groups(chat)
+    groups[0].append(scripted(chat, ["x! " + "long " * 30], True))
+    targets = targets_of(groups, chat, replace(ARGS, aux=aux))
+    assert len(list(policy.batches(targets, max_tokens=1))) > 1
+    results = []
+    for size in (1, 100_000):
+        metrics = cope.accumulate(
+            targets, policy, reference, replace(ARGS, micro_batch_tokens=size)
+        )
+        results.append((metrics, take_gradient(policy.model)))
+    assert results[0][0] == pytest.approx(results[1][0], rel=1e-5)
+    assert relative_error(results[0][1], results[1][1]) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_kl_is_to_the_starting_policy(model_folder, chat, dtype, lora_rank):
+    policy = Policy(model_folder("llama"), dtype=dtype, lora_rank=lora_rank)
+    reference, args = policy.reference(), replace(ARGS, aux="none")
+    measure = partial(cope.accumulate, targets_of(make_groups(chat), chat, args), policy, reference)
+    assert measure(args)["kl"] == pytest.approx(0, abs=1e-7)
+    nudge(policy.weights().values())
+    assert measure(args)["kl"] > 1e-4
+
+
+def test_a_batch_of_failures_has_no_gradient_and_no_auxiliary_loss(model_folder, chat):
+    policy, args = Policy(model_folder("llama")), Args(kl_coef=0, entropy_coef=0)
+    metrics = cope.accumulate(targets_of(make_groups(chat)[1:], chat, args), policy, None, args)
+    assert metrics["loss"] == metrics["aux_loss"] == 0
+    assert not take_gradient(policy.model).any()
+
+
+def test_the_gradient_ratio_is_that_of_the_two_terms(model_folder, chat):
+    folder, groups = model_folder("llama"), make_groups(chat)
+    model, gradients = plain_model(folder), []
+    for aux_coef in (0, ARGS.aux_coef):
+        paper_loss(groups, model, model, chat, replace(ARGS, aux_coef=aux_coef)).backward()
+        gradients.append(take_gradient(model))
+    policy = Policy(folder)
+    ratio = cope.aux_grad_ratio(targets_of(groups, chat, ARGS), policy, policy.reference(), ARGS)
+    assert ratio == pytest.approx(relative_error(gradients[1], gradients[0]), rel=1e-4)
+    assert not take_gradient(policy.model).any()
+
+
+def test_a_forecast_that_does_not_fit_is_dropped_whole_and_counted(model_folder, chat):
+    policy, groups = Policy(model_folder("llama")), make_groups(chat)
+    longest = max(len(t.prompt_ids) + len(t.ids) for t in targets_of(groups, chat, ARGS))
+    args = replace(ARGS, max_context=longest - 1, kl_coef=0)
+    optimizer = torch.optim.SGD(policy.weights().values(), 0)
+    assert cope.learn(groups, policy, None, optimizer, chat, args, update=2)["dropped_targets"] == 1
+
+
+@pytest.mark.parametrize(("minibatches", "steps"), [(1, 1), (2, 2), (5, 2)])
+def test_a_batch_takes_one_optimiser_step_a_minibatch(model_folder, chat, minibatches, steps):
+    policy = Policy(model_folder("llama"))
+    optimizer = torch.optim.AdamW(policy.weights().values())
+    args = replace(ARGS, minibatches=minibatches, kl_coef=0)
+    cope.learn(make_groups(chat), policy, None, optimizer, chat, args, update=2)
+    assert {int(state["step"]) for state in optimizer.state.values()} == {steps}
+
+
+def test_updates_too_small_for_bfloat16_are_kept(model_folder, chat):
+    policy = Policy(model_folder("llama"), dtype="bfloat16")
+    before = torch.nn.utils.parameters_to_vector(policy.matrices()).clone()
+    optimizer = torch.optim.AdamW(policy.weights().values(), 1e-6)
+    cope.learn(make_groups(chat), policy, policy.reference(), optimizer, chat, ARGS, update=2)
+    assert (torch.nn.utils.parameters_to_vector(policy.matrices()) != before).float().mean() > 0.99
+
+
+def test_a_nan_gradient_is_skipped_and_three_stop_the_run(model_folder):
+    policy = Policy(model_folder("llama"))
+    optimizer = torch.optim.AdamW(policy.weights().values())
+    before = policy.head().clone()
+
+    def poisoned_step():
+        policy.head().grad = torch.full_like(before, math.nan)
+        return policy.step(optimizer, max_norm=1)
+
+    assert math.isnan(poisoned_step())
+    assert math.isnan(poisoned_step())
+    with pytest.raises(UserError, match="--lr"):
+        poisoned_step()
+    assert torch.equal(policy.head(), before)

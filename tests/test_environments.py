@@ -1,0 +1,67 @@
+import json
+import threading
+import time
+
+import pytest
+from helpers import WORLDS
+
+from common import Environments, Reply, UserError
+
+
+def step(envs, episodes, texts):
+    reply = Reply(ids=[], logprobs=[], finish="stop")
+    envs.step(episodes, [[]] * len(texts), [reply] * len(texts), texts)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise", "the grader is down"),
+        ("exit", "SystemExit"),
+        ("nan", "the reward is nan"),
+        ("sleep", "--env-timeout"),
+        ("spin", "--env-timeout"),
+    ],
+)
+def test_a_failure_costs_only_its_own_episode(fault, cause):
+    with Environments(f"{WORLDS}:Faulty", env_args=json.dumps({"fault": fault}), timeout=1) as envs:
+        episodes = envs.start(["a", "b"], [0, 0])
+        broken = envs.busy[id(episodes[0])]
+        step(envs, episodes, ["bad", "fine"])
+        step(envs, episodes[1:], ["fine"])
+        assert [(e.end, len(e.turns)) for e in episodes] == [("error", 0), ("done", 2)]
+        assert cause in episodes[0].extra["error"]
+        envs.start(["a", "b"], [0, 0])
+        assert broken not in envs.busy.values()
+
+
+def test_an_endless_loop_is_stopped():
+    envs = Environments(f"{WORLDS}:Faulty", env_args='{"fault": "spin"}', timeout=0.2)
+    before = set(threading.enumerate())
+    step(envs, envs.start(["a"], [0]), ["bad"])
+    for _ in range(500):
+        if set(threading.enumerate()) <= before:
+            break
+        time.sleep(0.01)
+    assert set(threading.enumerate()) <= before
+
+
+def test_episodes_step_at_the_same_time():
+    envs, barrier = Environments(f"{WORLDS}:Coin"), threading.Barrier(4, timeout=10)
+    results = envs.each(envs.start(["a"] * 4, [0] * 4), lambda env, i: barrier.wait())
+    assert sorted(results.values()) == [0, 1, 2, 3]
+
+
+def test_instances_are_reused_and_closed_even_after_ctrl_c():
+    closed = []
+    with pytest.raises(KeyboardInterrupt), Environments(f"{WORLDS}:Coin") as envs:
+        envs.make.func.close = lambda self: closed.append(self)
+        for count in (3, 2, 3):
+            envs.start(["a"] * count, [0] * count)
+        raise KeyboardInterrupt
+    assert len(closed) == len(set(closed)) == 3
+
+
+def test_splits_that_overlap_are_refused():
+    with pytest.raises(UserError, match="'same' is both trained on and held out"):
+        Environments(f"{WORLDS}:Leaky")

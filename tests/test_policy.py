@@ -1,0 +1,86 @@
+import pytest
+import torch
+from helpers import (
+    nudge,
+    plain_logprobs,
+    plain_model,
+    random_samples,
+    relative_error,
+    take_gradient,
+)
+
+from common import Policy, UserError
+from common.model.network import Network
+from common.model.tree import merge
+
+
+def sequences_of(samples):
+    return [sample.prompt_ids + sample.ids[:-1] for sample in samples]
+
+
+def distinct_tokens(samples):
+    return len({tuple(s[:n]) for s in sequences_of(samples) for n in range(1, len(s) + 1)})
+
+
+def scores(network, samples):
+    ids = [i for sample in samples for i in sample.ids]
+    return network.logits(*network(samples)).log_softmax(-1)[range(len(ids)), ids]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_tree_holds_each_prefix_once(seed):
+    samples = random_samples(seed)
+    tree = merge(sequences_of(samples))
+    assert len(tree.tokens) == distinct_tokens(samples)
+    for sequence, path in zip(sequences_of(samples), tree.paths, strict=True):
+        assert [tree.tokens[i] for i in path] == sequence
+        assert [tree.positions[i] for i in path] == list(range(len(sequence)))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+@pytest.mark.parametrize("seed", range(4))
+def test_samples_do_not_affect_one_another(model_folder, name, seed):
+    policy, model = Policy(model_folder(name)), plain_model(model_folder(name))
+    samples = random_samples(seed, longest=70)
+    actual = scores(policy, samples)
+    expected = torch.cat([plain_logprobs(model, sample)[1] for sample in samples])
+    assert relative_error(actual.detach(), expected.detach()) < 1e-5
+    actual.sum().backward()
+    expected.sum().backward()
+    assert relative_error(take_gradient(policy.model), take_gradient(model)) < 1e-5
+
+
+def test_only_models_that_need_it_take_the_plain_path(model_folder):
+    names = ["llama", "qwen2", "qwen3", "qwen3.5", "gemma2", "mistral"]
+    assert [name for name in names if Policy(model_folder(name)).prefix_tree] == names[:3]
+
+
+def test_an_output_layer_that_we_would_get_wrong_is_refused(model_folder):
+    model = plain_model(model_folder("llama"))
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.relu())
+    with pytest.raises(UserError, match="output layer"):
+        Network(model, torch.float32, prefix_tree=True)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_micro_batches_keep_every_sample_whole_and_within_the_limit(model_folder, seed):
+    samples = random_samples(seed, count=30, longest=10)
+    batches = list(Policy(model_folder("llama")).batches(samples, max_tokens=40))
+    assert sorted(id(sample) for batch in batches for sample in batch) == sorted(map(id, samples))
+    assert max(map(distinct_tokens, batches)) <= max(40, *map(len, sequences_of(samples)))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3.5"])
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_saved_model_is_the_same_in_plain_transformers(
+    model_folder, chat, tmp_path, name, lora_rank
+):
+    policy, samples = Policy(model_folder(name), lora_rank=lora_rank), random_samples(0)
+    nudge(policy.weights().values(), 0.1)
+    with torch.no_grad():
+        expected = scores(policy, samples)
+        policy.save(tmp_path, chat)
+        model = plain_model(tmp_path)
+        actual = torch.cat([plain_logprobs(model, sample)[1] for sample in samples])
+        assert relative_error(actual, expected) < 1e-5
+        assert torch.equal(scores(policy, samples), expected)  # saving merged nothing in place

@@ -1,0 +1,115 @@
+import json
+import random
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from helpers import VOCABULARY, nudge, plain_logprobs, plain_model, random_samples, user
+
+from common import Policy, Sample, Sampler, load_chat
+from common.model.sampler import draw
+
+STOPS = frozenset(range(0, VOCABULARY, 6))  # so that replies end at many different lengths
+
+
+def sample(sampler, prompts, temperature=1.0, max_tokens=8, first_seed=0):
+    seeds = range(first_seed, first_seed + len(prompts))
+    return sampler.sample(prompts, seeds=seeds, temperature=temperature, max_tokens=max_tokens)
+
+
+@torch.no_grad()
+def largest_gap(model, prompts, replies, temperature=1.0):
+    gaps = [
+        plain_logprobs(model, Sample(prompt_ids=prompt, ids=reply.ids), temperature)[1]
+        - torch.tensor(reply.logprobs)
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+    return float(torch.cat(gaps).abs().max())
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3.5", "gemma2", "granite", "phi"])
+@pytest.mark.parametrize("seed", range(2))
+def test_logprobs_match_plain_forwards_as_prompts_grow_repeat_and_rewind(model_folder, name, seed):
+    sampler, model = Sampler(Policy(model_folder(name)), STOPS), plain_model(model_folder(name))
+    rng, prompts = random.Random(seed), [s.prompt_ids for s in random_samples(seed, longest=9)]
+    for _ in range(4):
+        replies = sample(sampler, prompts, temperature=0.6)
+        assert largest_gap(model, prompts, replies, 0.6) < 1e-4
+        grown = [p + r.ids + [5] * rng.randrange(3) for p, r in zip(prompts, replies, strict=True)]
+        rewound = [p[: rng.randint(1, len(p))] for p in grown[:3]]
+        prompts = rng.choices(grown + rewound, k=10)
+
+
+def test_no_token_is_computed_twice(model_folder):
+    sampler, widths = Sampler(Policy(model_folder("llama")), frozenset()), []
+    embedding = sampler.network.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda module, inputs, _: widths.append(inputs[0].numel()))
+    opening = list(range(3, 53))
+    replies = sample(sampler, [opening] * 4, max_tokens=3)
+    assert widths == [50, 4, 4]
+    sample(sampler, [opening + reply.ids + [7] * 10 for reply in replies], max_tokens=1)
+    assert widths[3:] == [4 * (1 + 10)]
+
+
+def test_a_reply_follows_from_its_seed_and_not_from_its_batch(model_folder):
+    sampler = Sampler(Policy(model_folder("llama")), frozenset())
+    together = [tuple(reply.ids) for reply in sample(sampler, [[3, 4]] * 8)]
+    assert len(set(together)) == 8
+    assert tuple(sample(sampler, [[3, 4]], first_seed=5)[0].ids) == together[5]
+
+
+def test_the_stop_token_comes_once_and_a_cut_reply_gets_none(model_folder):
+    replies = sample(Sampler(Policy(model_folder("llama")), STOPS), [[3]] * 40, max_tokens=4)
+    assert {reply.finish for reply in replies} == {"stop", "length"}
+    for reply in replies:
+        stops = [i for i, token in enumerate(reply.ids) if token in STOPS]
+        assert stops == ([len(reply.ids) - 1] if reply.finish == "stop" else [])
+        assert reply.finish == "stop" or len(reply.ids) == 4
+
+
+def test_tokens_are_drawn_in_proportion():
+    logits = torch.tensor([0.0, 0.1, 0.0, 0.3, 0.6, 0.0]).log().expand(1000, -1)
+    evenly = (torch.arange(1000) + 0.5) / 1000
+    assert Counter(draw(logits, evenly, 1.0)[0]) == {1: 100, 3: 300, 4: 600}
+    assert Counter(draw(logits, evenly, 0.5)[0]) == {1: 22, 3: 195, 4: 783}  # 1 : 9 : 36
+    assert set(draw(logits, evenly, 0.0)[0]) == {4}
+    assert draw(logits[:2], torch.tensor([1e-7, 1.0]), 1.0)[0] == [1, 4]
+
+
+def test_a_checkpoints_sampling_defaults_are_ignored(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
+    defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5, "eos_token_id": 0}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    stock, changed = (Sampler(Policy(f), STOPS) for f in (model_folder("llama"), str(folder)))
+    assert sample(changed, [[3, 4]] * 8) == sample(stock, [[3, 4]] * 8)
+
+
+def test_ids_beyond_the_tokenizer_can_be_decoded_and_fed_back(model_folder):
+    chat, sampler = load_chat(model_folder("qwen2")), Sampler(Policy(model_folder("qwen2")), STOPS)
+    history = chat.prompt([], [user("go")]) + [VOCABULARY - 1, *chat.encode("a")]
+    assert len(chat.tokenizer) < VOCABULARY
+    assert chat.decode(history).endswith("a")
+    assert sample(sampler, [chat.prompt(history, [user("next")])])[0].ids
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_sync_brings_new_weights_and_drops_old_keys(model_folder, lora_rank):
+    policy = Policy(model_folder("llama"), lora_rank=lora_rank, prefix_tree=True)
+    plain = Policy(model_folder("llama"), lora_rank=lora_rank, prefix_tree=False)
+    sampler, prompts = Sampler(policy, STOPS), [list(range(3, 30))] * 4
+    nudge(policy.weights().values(), 0.1)
+    nudge(plain.weights().values(), 0.1)
+    assert largest_gap(plain.model, prompts, sample(sampler, prompts)) > 0.01
+    sampler.sync(policy)
+    assert largest_gap(plain.model, prompts, sample(sampler, prompts)) < 1e-4
+
+
+def test_syncs_leave_the_frozen_weights_bit_for_bit(model_folder):
+    policy = Policy(model_folder("llama"), dtype="bfloat16", lora_rank=4)
+    frozen = {p: p.clone() for p in policy.model.parameters() if not p.requires_grad}
+    sampler = Sampler(policy, STOPS)
+    for _ in range(100):
+        nudge(policy.weights().values())
+        sampler.sync(policy)
+    assert all(torch.equal(now, before) for now, before in frozen.items())

@@ -1,0 +1,81 @@
+"""Environments as a user would write them: plain dicts, and nothing imported from the project."""
+
+import time
+
+
+def says(text, **rest):
+    return {"messages": [{"role": "user", "content": text}], **rest}
+
+
+class Coin:
+    """Two turns, won by a last reply of even length: even a random model has mixed groups."""
+
+    def __init__(self, page="page"):
+        self.page = page
+
+    def tasks(self, split):
+        return [f"{split}-{i}" for i in range(5)]
+
+    def reset(self, task, *, seed):
+        self.task, self.turns = task, 0
+        return says(task)
+
+    def parse(self, text):
+        return {"key": text, "span": (0, len(text))}
+
+    def step(self, action):
+        self.turns += 1
+        if self.turns < 2:
+            return says(self.page)
+        return says("end", done=True, reward=float(len(action["key"]) % 2 == 0))
+
+
+class Doors(Coin):
+    """Say the sign's word, twice. The demonstrator mostly says "wait"."""
+
+    def reset(self, task, *, seed):
+        self.sign, self.turns = ["left", "right"][seed % 2], 0
+        return says(f"go {self.sign}")
+
+    def step(self, action):
+        self.turns += 1
+        right = action["key"] == self.sign
+        done = self.turns == 2 or not right
+        return says("again", done=done, reward=float(done and right))
+
+    def demonstrate(self, rng, skill):
+        return self.sign if rng.random() < skill else "wait"
+
+    def tasks(self, split):
+        return [f"{split}-{i}" for i in range(100)]
+
+
+class Hopeless(Coin):
+    def step(self, action):
+        return says("no", done=True, reward=0.5)
+
+
+class Faulty(Coin):
+    """Goes wrong in one way, on the replies whose length is a multiple of `every`."""
+
+    def __init__(self, fault, every=3):
+        super().__init__()
+        self.fault, self.every = fault, every
+
+    def step(self, action):
+        if len(action["key"]) % self.every:
+            return super().step(action)
+        if self.fault == "sleep":
+            time.sleep(600)
+        while self.fault == "spin":
+            pass
+        if self.fault == "nan":
+            return says("end", done=True, reward=float("nan"))
+        if self.fault == "exit":
+            raise SystemExit(1)
+        raise ConnectionError("the grader is down")
+
+
+class Leaky(Coin):
+    def tasks(self, split):
+        return ["same"]
