@@ -17,7 +17,8 @@ For one task, with G rollouts, their outcomes Y_i in {0, 1}, and the successful 
     L      = L_GRPO + lambda L_AF + c_kl KL - c_ent entropy      Alg. 1  token_loss
 
 where j runs over the N_i tokens that rollout i sampled, rho = pi(token) / pi_old(token), and h_t
-is the history before turn t. A batch's loss is the mean over its tasks.
+is the history before turn t. A batch's loss is the mean over its tasks. L_GRPO is a mean over
+tokens and L_AF a sum, so the paper's lambda = 0.01 is not a small weight.
 
 Where we depart from the paper (docs/cope.md has more):
   - Eq. 1 has a ratio and a mean over turns. Ours are over tokens, as in GRPO itself: the ratio of
@@ -59,7 +60,7 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Args:
-    # The method. These and the other defaults are the paper's, for WebShop; see PRESETS.
+    # The method. All defaults here are the paper's, for WebShop. A preset replaces some of them.
 
     aux: Literal["forecast", "none", "sft", "echo"] = "forecast"  # CoPE, GRPO, or a rival loss
     horizon: int = 2  # K: a forecast holds the present action and K more
@@ -129,12 +130,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 12, "tasks_per_update": 4,
-        "lr": 2e-5, "warm_start": 120, "micro_batch_tokens": 1536, "save_every": 4,
+        "lr": 5e-5, "warm_start": 120, "micro_batch_tokens": 1024, "save_every": 4,
     },
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "updates": 100, "tasks_per_update": 8,
         "lora_rank": 32, "lr": 2e-5, "max_reply_tokens": 128, "max_context": 4096,
-        "micro_batch_tokens": 4096, "warm_start": 100, "warm_lr": 2e-5,
+        "micro_batch_tokens": 4096, "warm_start": 100,
     },
     "paper": {"model": "Qwen/Qwen2.5-7B-Instruct"},
 }  # fmt: skip
@@ -217,7 +218,7 @@ def action_chunk(episode: Episode, t: int, horizon: int, invalid_filter: bool) -
 
 
 def forecast_targets(episode: Episode, weight: float, chat: Chat, args: Args) -> list[Target]:
-    """Eq. 5's sum over t: the history h_t and the instruction, then the chunk as the answer.
+    """Eq. 5's sum over t: h_t (earlier turns and this page) and the instruction, then the chunk.
 
     It is a sum over turns and tokens, not a mean, so each token has the episode's whole weight.
     The end-of-turn token is the paper's terminal token.
@@ -259,20 +260,20 @@ def echo_targets(episode: Episode, weight: float, chat: Chat) -> list[Target]:
     ]
 
 
-def build_targets(group: list[Episode], weight: float, chat: Chat, args: Args) -> list[Target]:
-    """Algorithm 1, lines 4 to 8, for one task. `weight` is the task's in its batch."""
+def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Args) -> list[Target]:
+    """Algorithm 1, lines 4 to 8, for one task. `task_weight` is 1 / the batch's tasks."""
     outcomes = [succeeded(episode) for episode in group]
     advantages = group_advantages(outcomes)
     shares = aux_weights(outcomes, success_filter=args.success_filter, group_norm=args.group_norm)
     targets = []
     for i, (episode, advantage, share) in enumerate(zip(group, advantages, shares, strict=True)):
-        own = policy_targets(episode, float(advantage), weight / len(group))
+        own = policy_targets(episode, float(advantage), task_weight / len(group))
         if args.aux == "forecast" and share:
-            own += forecast_targets(episode, weight * share, chat, args)
+            own += forecast_targets(episode, task_weight * share, chat, args)
         elif args.aux == "sft" and share:
-            own += sft_targets(episode, weight * share)
+            own += sft_targets(episode, task_weight * share)
         elif args.aux == "echo":
-            own += echo_targets(episode, weight / len(group), chat)
+            own += echo_targets(episode, task_weight / len(group), chat)
         targets += [replace(target, episode=i) for target in own]
     return targets
 
@@ -284,12 +285,12 @@ def token_loss(
     args: Args,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Algorithm 1, line 9: the loss and its terms. A token has a policy or an auxiliary weight."""
-    # The clamps only keep exp finite: infinity times a weight of 0 would be NaN.
+    # The clamps at 20 keep exp finite: infinity times a weight of 0 would be NaN.
     rho = (logp - token["old_logp"]).clamp(max=20).exp()
     clipped, advantage = rho.clamp(1 - args.clip, 1 + args.clip), token["advantage"]
     surrogate = torch.minimum(rho * advantage, clipped * advantage)
     d = (token["ref_logp"] - logp).clamp(max=20)
-    kl = (d.exp() - d - 1).clamp(max=10)  # the k3 estimate of KL(pi || pi_start)
+    kl = (d.exp() - d - 1).clamp(max=10)  # k3 of KL(pi || pi_start), capped against outliers
     terms = {
         "policy_loss": -(token["policy_weight"] * surrogate).sum(),
         "aux_loss": -(token["aux_weight"] * logp).sum(),
@@ -358,7 +359,7 @@ def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
     kept = usable(groups)
     episodes = [episode for group in kept for episode in group]
     turns = [turn for episode in episodes for turn in episode.turns]
-    shares: dict[str, list[Any]] = {
+    samples: dict[str, list[Any]] = {
         "success": [succeeded(episode) for episode in episodes],
         "score": [score(episode) for episode in episodes],
         "steps": [len(episode.turns) for episode in episodes],
@@ -368,7 +369,7 @@ def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
         "groups_without_success": [not any(map(succeeded, group)) for group in kept],
         "tied_groups": [len(set(map(succeeded, group))) == 1 for group in kept],
     }
-    means = {name: fmean(values) if values else math.nan for name, values in shares.items()}
+    means = {name: fmean(values) if values else math.nan for name, values in samples.items()}
     return means | {"errors": sum(map(len, groups)) - len(episodes)}
 
 
@@ -381,7 +382,10 @@ CHUNK = 512  # tokens whose logits exist at one time
 def log_policy(
     hidden: Tensor, head: Tensor, temperature: Tensor, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Log-probs [n, V] from hidden [n, d] and head [V, d], and d logits / d (hidden @ head.T)."""
+    """Log-probs [n, V] from hidden [n, d] and head [V, d], and `slope` for the chain rule.
+
+    `slope` is the derivative of the final logits by hidden @ head.T.
+    """
     logits, slope = (hidden @ head.T).float(), 1 / temperature[:, None]
     if softcap:  # Gemma's
         squashed = torch.tanh(logits / softcap)

@@ -70,6 +70,17 @@ def test_a_system_message_is_kept_where_the_template_has_no_such_role():
     assert "user\nrules\n\ntask<|im_end|>" in chat.decode(ids)
 
 
+def test_a_role_that_the_template_would_drop_is_still_seen():
+    chat = Chat(make_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'tool'")))
+    ids = chat.prompt(chat.encode_reply("call"), [{"role": "tool", "content": "result"}])
+    assert "user\nresult<|im_end|>" in chat.decode(ids)
+
+
+def test_the_date_in_a_template_does_not_move():
+    chat = Chat(make_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHATML))
+    assert chat.decode(chat.prompt([], [user("go")])).startswith("01 Jan 2026")
+
+
 def test_a_template_that_never_ends_a_reply_is_refused():
     with pytest.raises(UserError, match="chat template"):
         Chat(make_tokenizer("{% for m in messages %}{{ m.content }}\n{% endfor %}"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -131,6 +132,7 @@ def test_eval_only_scores_a_trained_model_as_its_run_did(run):
     result = json.loads((again / "eval.json").read_text())
     assert result["before"] == everything(trained)["eval"]["after"]
     assert "after" not in result
+    assert parse_args(cope.Args, cope.PRESETS, ["--model", str(trained / "model")]).warm_start == 0
 
 
 def test_failed_episodes_are_counted_and_not_trained_on(run, monkeypatch, capsys):
@@ -146,6 +148,22 @@ def test_failed_episodes_are_counted_and_not_trained_on(run, monkeypatch, capsys
     assert metrics["success"] == sum(rewards) / len(rewards)
     assert {episode.end for episode in seen} == {"done"}
     assert "the grader is down" in capsys.readouterr().out
+
+
+def test_an_environment_that_stays_down_stops_the_run(run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("a", "--env", f"{WORLDS}:DownInTraining", "--updates", "9")
+    assert "3 batches in a row: AssertionError: no server" in capsys.readouterr().err
+
+
+def test_a_resume_notices_another_starting_model(run, model_folder, tmp_path, capsys):
+    start = shutil.copytree(model_folder("llama"), tmp_path / "start")
+    out = run("a", "--model", str(start))
+    cope.main(["--resume", "--out", str(out)])
+    assert "not an exact resume" not in capsys.readouterr().out
+    shutil.copy(out / "model" / "model.safetensors", start)
+    cope.main(["--resume", "--out", str(out)])
+    assert "not an exact resume" in capsys.readouterr().out
 
 
 def test_a_batch_without_signal_says_so_and_what_to_try(run, capsys):

@@ -18,6 +18,7 @@ def step(envs, episodes, texts):
     [
         ("raise", "the grader is down"),
         ("exit", "SystemExit"),
+        ("parse", "a key and a span"),
         ("nan", "the reward is nan"),
         ("sleep", "--env-timeout"),
         ("spin", "--env-timeout"),
@@ -50,6 +51,21 @@ def test_episodes_step_at_the_same_time():
     envs, barrier = Environments(f"{WORLDS}:Coin"), threading.Barrier(4, timeout=10)
     results = envs.each(envs.start(["a"] * 4, [0] * 4), lambda env, i: barrier.wait())
     assert sorted(results.values()) == [0, 1, 2, 3]
+
+
+def test_a_serial_environment_may_use_global_state_and_its_own_thread():
+    envs = Environments(f"{WORLDS}:OldFashioned")
+    episodes = envs.start(["a"] * 4, [7] * 4)
+    assert len({episode.start.messages[0]["content"] for episode in episodes}) == 1
+    step(envs, episodes, ["x"] * 4)
+    assert [episode.end for episode in episodes] == [None] * 4
+    assert episodes[0].turns[0].shown != episodes[0].turns[0].step.messages  # one list, reused
+
+
+def test_an_instance_that_cannot_be_made_costs_its_episode():
+    envs = Environments(f"{WORLDS}:Coin")
+    envs.make = lambda: 1 / 0
+    assert [episode.end for episode in envs.start(["a", "b"], [0, 0])] == [None, "error"]
 
 
 def test_instances_are_reused_and_closed_even_after_ctrl_c():

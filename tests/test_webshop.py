@@ -36,6 +36,8 @@ def demonstrate(env, task, skill):
         ("first\nclick[a]\nclick[b]", "click[a]", "click[a]"),
         ("click[a]\n</think>click[b]", "click[b]", "click[b]"),
         ("<think>\nclick[a]\n</think>\n\nclick[b]", "click[b]", "click[b]"),
+        ("<action>search[a]</action> [done]", "search[a]", "search[a]"),
+        ("click[a [b]", "click[a [b]", "click[a [b]"),
         ("<action>click[size [xl]]</action>", "click[size [xl]]", "click[size [xl]]"),
     ],
 )
@@ -44,7 +46,9 @@ def test_the_action_of_a_reply(text, key, written):
     assert (action.key, text[slice(*action.span)]) == (key, written)
 
 
-@pytest.mark.parametrize("text", ["", "buy it", "click[]", "search[red", "I could click[a] now"])
+@pytest.mark.parametrize(
+    "text", ["", "buy it", "click[]", "search[red", "I could click[a] now", "<think>\nclick[a]"]
+)
 def test_a_reply_without_an_action_is_refused_and_changes_nothing(text):
     env = WebShop()
     start, step = env.reset("train-0", seed=0), do(env, text)

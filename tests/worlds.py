@@ -1,5 +1,7 @@
 """Environments as a user would write them: plain dicts, and nothing imported from the project."""
 
+import random
+import sqlite3
 import time
 
 
@@ -62,6 +64,11 @@ class Faulty(Coin):
         super().__init__()
         self.fault, self.every = fault, every
 
+    def parse(self, text):
+        return (
+            text if self.fault == "parse" and len(text) % self.every == 0 else super().parse(text)
+        )
+
     def step(self, action):
         if len(action["key"]) % self.every:
             return super().step(action)
@@ -79,3 +86,26 @@ class Faulty(Coin):
 class Leaky(Coin):
     def tasks(self, split):
         return ["same"]
+
+
+class DownInTraining(Coin):
+    def reset(self, task, *, seed):
+        assert not task.startswith("train"), "no server"
+        return super().reset(task, seed=seed)
+
+
+class OldFashioned(Coin):
+    serial = True
+
+    def __init__(self):
+        self.db, self.messages = sqlite3.connect(":memory:"), [{"role": "user"}]
+
+    def reset(self, task, *, seed):
+        random.seed(seed)
+        time.sleep(0.01)
+        return self.step(None)
+
+    def step(self, action):
+        self.db.execute("select 1")
+        self.messages[0]["content"] = str(random.random())
+        return {"messages": self.messages}

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from datetime import date
 from typing import Any
 
 from jinja2 import TemplateError
@@ -22,11 +23,13 @@ class Chat:
         self.tokenizer = tokenizer
         special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         self.special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
-        try:
-            self.template([{"role": "system", "content": "!"}, *EXCHANGE])
-            self.has_system_role = True
-        except TemplateError:
-            self.has_system_role = False
+        system, tool = ({"role": role, "content": "probe"} for role in ("system", "tool"))
+        # A role that the template refuses, or drops without a word, is spoken by the user.
+        self.as_user = {
+            role
+            for role, chat in [("system", [system, *EXCHANGE]), ("tool", [*EXCHANGE, tool])]
+            if not self.shows(chat)
+        }
         after = self.after_reply([EXCHANGE[0]])
         ends = [i for i, token in enumerate(after) if token in special]
         if not ends:
@@ -77,15 +80,25 @@ class Chat:
 
     def template(self, messages: list[Message]) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            messages,
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            strftime_now=date(2026, 1, 1).strftime,  # or Llama's prompts would change overnight
         )
+
+    def shows(self, messages: list[Message]) -> bool:
+        try:
+            return "probe" in self.template(messages)
+        except TemplateError:
+            return False
 
     def tidy(self, messages: list[Message]) -> list[Message]:
         """Joins user messages that follow each other, which many templates refuse."""
         tidied: list[Message] = []
         for message in messages:
             role, content = message["role"], self.defuse(message["content"])
-            if role == "system" and not self.has_system_role:
+            if role in self.as_user:
                 role = "user"
             if role == "user" and tidied and tidied[-1]["role"] == "user":
                 content = f"{tidied.pop()['content']}\n\n{content}"

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from .network import Network
-from .tree import common_prefix, merge
+from .tree import common_prefix, fused_attention, merge
 
 
 class PrefixCache:
@@ -63,9 +63,7 @@ class PrefixCache:
             out = []
             for (row, _), q, mask in zip(tree.branches, queries, masks, strict=True):
                 k, v = (store[row, None, :, : mask.size(1)] for store in stores)
-                out.append(
-                    F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-                )
+                out.append(fused_attention(q, k, v, mask, scale))
             return torch.cat(out, dim=2)
 
         states = self.network.backbone([tree.tokens], [tree.positions], attend=attend)[0]

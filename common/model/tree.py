@@ -77,6 +77,8 @@ def matmul_attention(
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
+    if query.is_cuda:  # with a mask, shared heads would select a kernel that keeps all the scores
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
     return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
 

@@ -20,7 +20,7 @@ from ..records import Episode, Reply, Sample
 from ..seeds import stable_seed
 from .cache import cached
 from .chat import Chat
-from .loading import ORIGIN, load_chat, origin
+from .loading import load_chat, origin
 from .policy import Policy
 from .tiny import build_tiny
 
@@ -119,25 +119,24 @@ class WarmStart:
             for episode, more in zip(self.episodes, extra, strict=True)
         ]
 
+        # A pretrained model needs only AdamW. A new one has a few hundred steps to learn to read
+        # a page and copy from it, so it trains all its weights, with Muon and the copy drill.
+        new = origin(self.model) == ["tiny"]
+        rank = 0 if new else args.lora_rank
+
         def make(folder: Path) -> None:
-            policy = Policy(
-                self.model, device=args.device, dtype=args.dtype, prefix_tree=args.prefix_tree
-            )
-            self.clone(policy, examples)
-            setattr(policy.model.config, ORIGIN, sorted({*origin(self.model), "warm"}))
+            policy = Policy.from_args(self.model, replace(args, lora_rank=rank))
+            self.clone(policy, examples, new)
             policy.save(folder, self.chat)
 
         files = sorted((f.name, f.stat().st_mtime_ns) for f in Path(self.model).glob("*"))
-        settings = (self.steps, args.warm_batch, args.warm_lr, args.seed, args.dtype)
+        settings = (self.steps, args.warm_batch, args.warm_lr, args.seed, args.dtype, rank)
         folder = cached("warm", (RECIPE, self.model, files, settings, examples), make)
         print(f"Warm start: {folder} (reuse it with --model PATH --warm-start 0)")
         return folder
 
-    def clone(self, policy: Policy, examples: list[list[Sample]]) -> None:
+    def clone(self, policy: Policy, examples: list[list[Sample]], new: bool) -> None:
         lr, size = self.args.warm_lr, self.args.warm_batch
-        # A pretrained model needs only AdamW. A new one has a few hundred steps to learn to read
-        # a page and copy from it, so it also gets Muon and the copy drill.
-        new = origin(self.model) == ["tiny"]
         matrices = policy.matrices() if new else []
         rest = [p for p in policy.weights().values() if all(p is not m for m in matrices)]
         optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(rest, lr, fused=True)]

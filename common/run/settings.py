@@ -67,7 +67,7 @@ def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[
     device, traits, preset = pick_device(args.device), origin(args.model), args.preset
     if preset == "auto":
         preset = "tiny" if "tiny" in traits else "gpu" if device.startswith("cuda") else "laptop"
-    args = parse(presets[preset] | ({"warm_start": 0} if "warm" in traits else {}))
+    args = parse(presets[preset] | ({"warm_start": 0} if "trained" in traits else {}))
     script = Path(sys.modules[cls.__module__].__file__ or "run").stem
     out = args.out or f"runs/{script}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
     return replace(

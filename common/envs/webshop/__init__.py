@@ -21,7 +21,11 @@ SYSTEM = (
 )
 RENDERINGS = {"compact": compact, "original": original}
 # An action opens a line or follows a label, so that one mentioned in passing is not carried out.
-ACTION = re.compile(r"(?:^|Action:|<action>)[ \t*`]*((search|click)\[(.+)\])", re.MULTILINE)
+# It ends at its balancing bracket or, failing that, at the line's last.
+ACTION = re.compile(
+    r"(?:^|Action:|<action>)[ \t*`]*((search|click)\[((?:[^][\n]|\[[^][\n]*\])+|.+)\])",
+    re.MULTILINE,
+)
 
 load_official = cache(Official)  # one catalogue serves all instances
 
@@ -67,7 +71,7 @@ class WebShop:
         thought, closing, _ = text.rpartition("</think>")
         skipped = len(thought + closing)
         found = ACTION.search(text[skipped:])
-        if found is None:
+        if found is None or "<think>" in text[skipped : skipped + found.start()]:
             return None
         key = f"{found[2]}[{found[3].strip().lower()}]"
         return Action(key=key, span=(skipped + found.start(1), skipped + found.end(1)))
