@@ -89,6 +89,7 @@ def curves(metrics: list[dict[str, Any]]) -> str:
         axes.plot([row["update"] for row in rows], [row[name] for row in rows], marker=".")
         axes.set_title(name, fontsize=10)
         axes.tick_params(labelsize=8)
+        axes.locator_params(axis="x", integer=True, nbins=5)
         axes.spines[["top", "right"]].set_visible(False)
     svg = io.StringIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
