@@ -4,7 +4,7 @@ Yu et al., "Co-Evolving Acting and Forecasting for Language Agents", arXiv 2610.
 
 GRPO learns one number from an episode: whether it succeeded. A successful episode also shows how.
 At each of its turns, CoPE asks the same model to write down the next K + 1 actions, without the
-observations in between, and trains it on the actions that really followed. Each action is so
+observations in between, and trains it on the actions that really followed. So each action is
 taught where it was taken and from the K turns before. The question is asked only in training:
 the agent still acts one step at a time.
 
@@ -60,7 +60,7 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Args:
-    # The method. All defaults here are the paper's, for WebShop. A preset replaces some of them.
+    # The method. Defaults follow the paper's WebShop runs, and a preset replaces some of them.
 
     aux: Literal["forecast", "none", "sft", "echo"] = "forecast"  # CoPE, GRPO, or a rival loss
     horizon: int = 2  # K: a forecast holds the present action and K more
@@ -125,7 +125,7 @@ class Args:
 SMALL = {"minibatches": 1, "max_turns": 8, "max_reply_tokens": 48, "max_context": 4096}
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {
-        "model": "tiny", "updates": 60, "tasks_per_update": 8, "lr": 1e-4,
+        "model": "tiny", "updates": 40, "tasks_per_update": 8, "lr": 1e-4,
         "warm_start": 600, "warm_batch": 32, "warm_lr": 3e-3,
     },
     "laptop": SMALL | {

@@ -25,7 +25,7 @@ from .policy import Policy
 from .tiny import build_tiny
 
 RECIPE = 1  # part of the cache key: raise it when a change here changes the weights
-MAX_DEMONSTRATIONS = 8_000  # a longer warm start goes through them again
+MAX_DEMONSTRATIONS = 4_000  # a longer warm start goes through them again
 AT_ONCE = 32
 
 
@@ -51,9 +51,9 @@ def demonstrations(
             texts = envs.each(live, partial(demonstrate, live))
             live = [live[i] for i in texts]
             envs.step(live, [[]] * len(live), [blank] * len(live), list(texts.values()))
-        if all(episode.end == "error" for episode in batch):
-            raise UserError(f"--env {envs.name} failed in every episode: {batch[0].extra['error']}")
         episodes += [episode for episode in batch if episode.end != "error"]
+        if not episodes:
+            raise UserError(f"--env {envs.name} failed in every episode: {batch[0].extra['error']}")
     return episodes
 
 
@@ -148,7 +148,8 @@ class WarmStart:
         words = sorted({token for e in self.episodes for token in e.history()} - self.chat.stop_ids)
         used = 0
         for step in (progress := tqdm(range(self.steps), "warm start")):
-            drills = (size if step < 0.16 * self.steps else size // 5) if new else 0
+            # The drill alone at first, long enough to be learnt, and then a fifth of each batch.
+            drills = (size if step < 0.3 * self.steps else size // 5) if new else 0
             samples = [sample for _ in range(drills) for sample in copy_drill(rng, words)]
             for _ in range(size - drills):
                 samples += examples[used % len(examples)]
