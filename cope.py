@@ -621,7 +621,7 @@ def evaluate(
 
 
 def starting_model(envs: Environments, args: Args) -> str:
-    """The model that training starts from. It is the same whatever the method's flags are."""
+    """The model that training starts from: the same for every --aux, K, lambda and filter."""
     horizons = [2, 0, 2, 1, 2, 4]  # the paper's K most often, and those of its ablation
     warm = WarmStart(args, envs, prompts=[FORECAST_PROMPT.format(n=k + 1) for k in horizons])
     # One forecast a demonstration, successful or not: it is there to teach the format.
