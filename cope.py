@@ -32,7 +32,7 @@ Where we depart from the paper (docs/cope.md has more):
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -46,7 +46,8 @@ from tqdm import tqdm
 
 from common import (
     Chat, Count, Environments, Episode, Mark, Network, Policy, Positive, Run, Sample, Sampler,
-    UserError, WarmStart, load_chat, parse_args, plain_errors, stable_seed, use_compiler,
+    UserError, WarmStart, gather, load_chat, load_sampler, parse_args, plain_errors, share,
+    stable_seed, use_compiler,
 )  # fmt: skip
 
 __all__ = [
@@ -112,9 +113,12 @@ class Args:
     seed: int = 0  # of the warm start, the order of tasks and every sample
     device: str = "auto"  # cuda if there is one, else cpu
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of matrix products, not of weights
+    sampler: Literal["auto", "torch", "vllm"] = "auto"  # vllm on a GPU, if it is installed
+    max_logprob_gap: float = 0  # more between sampler and trainer stops the run; 0: by --dtype
     compile: bool = True  # fuse the loss with torch.compile
     prefix_tree: bool = True  # compute shared prefixes once; the result is the same without
     micro_batch_tokens: Count = 16384  # tokens in a forward pass: lower it to save memory
+    activation_checkpointing: bool = False  # a second forward pass, for far less memory
     out: str = ""  # the run folder; by default a new one under runs/
     save_every: Count = 10  # updates between checkpoints
     resume: bool = False  # continue the run in --out, with the settings that it had
@@ -137,7 +141,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lora_rank": 32, "lr": 2e-5, "max_reply_tokens": 128, "max_context": 4096,
         "micro_batch_tokens": 4096, "warm_start": 100,
     },
-    "paper": {"model": "Qwen/Qwen2.5-7B-Instruct"},
+    "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
 }  # fmt: skip
 
 FORECAST_PROMPT = "Forecast your next {n} actions, one per line."
@@ -264,14 +268,14 @@ def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Ar
     """Algorithm 1, lines 4 to 8, for one task. `task_weight` is 1 / the batch's tasks."""
     outcomes = [succeeded(episode) for episode in group]
     advantages = group_advantages(outcomes)
-    shares = aux_weights(outcomes, success_filter=args.success_filter, group_norm=args.group_norm)
+    weights = aux_weights(outcomes, success_filter=args.success_filter, group_norm=args.group_norm)
     targets = []
-    for i, (episode, advantage, share) in enumerate(zip(group, advantages, shares, strict=True)):
+    for i, (episode, advantage, weight) in enumerate(zip(group, advantages, weights, strict=True)):
         own = policy_targets(episode, float(advantage), task_weight / len(group))
-        if args.aux == "forecast" and share:
-            own += forecast_targets(episode, task_weight * share, chat, args)
-        elif args.aux == "sft" and share:
-            own += sft_targets(episode, task_weight * share)
+        if args.aux == "forecast" and weight:
+            own += forecast_targets(episode, task_weight * weight, chat, args)
+        elif args.aux == "sft" and weight:
+            own += sft_targets(episode, task_weight * weight)
         elif args.aux == "echo":
             own += echo_targets(episode, task_weight / len(group), chat)
         targets += [replace(target, episode=i) for target in own]
@@ -326,11 +330,11 @@ def rollout(
 ) -> list[list[Episode]]:
     """A group of episodes for each task and its seed, all played at once, turn by turn."""
     # A group shares its environment's seed, so its episodes differ only in what is sampled.
-    slots = [i for i in range(len(tasks)) for _ in range(group_size)]
-    episodes = envs.start([tasks[i] for i in slots], [seeds[i] for i in slots])
+    slots = share([(i, member) for i in range(len(tasks)) for member in range(group_size)])
+    episodes = envs.start([tasks[i] for i, _ in slots], [seeds[i] for i, _ in slots])
     for t in range(args.max_turns):
         live, prompts, reply_seeds = [], [], []
-        for i, episode in enumerate(episodes):
+        for episode, (_, member) in zip(episodes, slots, strict=True):
             if episode.end is None:
                 prompt = chat.prompt(episode.history(), episode.unseen)
                 if len(prompt) + args.max_reply_tokens > args.max_context:
@@ -338,7 +342,7 @@ def rollout(
                     continue
                 live.append(episode)
                 prompts.append(prompt)
-                reply_seeds.append(stable_seed(episode.seed, i % group_size, t))
+                reply_seeds.append(stable_seed(episode.seed, member, t))
         replies = sampler.sample(
             prompts, seeds=reply_seeds, temperature=temperature, max_tokens=args.max_reply_tokens
         )
@@ -346,6 +350,7 @@ def rollout(
     sampler.release()
     for episode in episodes:
         episode.end = episode.end or "turn_limit"
+    episodes = gather(episodes)  # under torchrun, each rank has played its share
     return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
 
 
@@ -433,22 +438,24 @@ def chunk_gradients(
     return d_product @ head, logp, {"loss": loss, **terms}
 
 
-def chunks(hidden: Tensor, token: dict[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+def chunks(hidden: Tensor, token: dict[str, Tensor]) -> Iterator[tuple[slice, Tensor, Any]]:
     """Up to CHUNK tokens at a time. The length is marked as varying, so one graph serves all."""
     for start in range(0, len(hidden), CHUNK):
-        piece = {k: v[start : start + CHUNK].clone() for k, v in (token | {"h": hidden}).items()}
+        rows = slice(start, start + CHUNK)
+        piece = {name: column[rows].clone() for name, column in (token | {"h": hidden}).items()}
         for tensor in piece.values():
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        yield piece.pop("h"), piece
+        yield rows, piece.pop("h"), piece
 
 
 @torch.no_grad()
 def logprobs(network: Network, samples: Sequence[Sample], token: dict[str, Tensor]) -> Tensor:
     """[N], of the samples' tokens."""
     hidden, head = network(samples)
-    head = head.detach().to(hidden.dtype)
-    pieces = [chunk_logprobs(h, head, t, network.softcap) for h, t in chunks(hidden, token)]
-    return torch.cat(pieces)
+    head, logp = head.detach().to(hidden.dtype), torch.empty_like(token["temperature"])
+    for rows, h, t in chunks(hidden, token):
+        logp[rows] = chunk_logprobs(h, head, t, network.softcap)
+    return logp
 
 
 def fused_backward(
@@ -456,24 +463,26 @@ def fused_backward(
 ) -> tuple[Tensor, dict[str, float]]:
     """Backpropagates the loss of the samples' tokens. Returns their log-probs [N] and its terms."""
     hidden, head = network(samples)  # [N, d] and [V, d]
+    hidden_grad, logp = torch.empty_like(hidden), torch.empty_like(token["temperature"])
+    head_grad = torch.zeros_like(head) if head.requires_grad else None
+    totals: Counter[str] = Counter()
     with torch.no_grad():
         rounded = head.detach().to(hidden.dtype)
-        head_grad = torch.zeros_like(head) if head.requires_grad else None
-        results = [
-            chunk_gradients(loss_fn, h, rounded, head_grad, t, network.softcap)
-            for h, t in chunks(hidden, token)
-        ]
-    hidden_grads, logps, terms = zip(*results, strict=True)
+        for rows, h, t in chunks(hidden, token):
+            hidden_grad[rows], logp[rows], terms = chunk_gradients(
+                loss_fn, h, rounded, head_grad, t, network.softcap
+            )
+            totals.update(terms)
     if head_grad is None:
-        hidden.backward(torch.cat(hidden_grads))
+        hidden.backward(hidden_grad)
     else:
-        torch.autograd.backward([hidden, head], [torch.cat(hidden_grads), head_grad])
-    return torch.cat(logps), {name: float(sum(t[name] for t in terms)) for name in terms[0]}
+        torch.autograd.backward([hidden, head], [hidden_grad, head_grad])
+    return logp, {name: float(total) for name, total in totals.items()}
 
 
 def token_columns(targets: list[Target], temperature: float, device: Any) -> dict[str, Tensor]:
     """What the loss needs to know about each of the targets' N tokens, [N] each."""
-    lengths = torch.tensor([len(target.ids) for target in targets])
+    lengths = torch.tensor([len(target.ids) for target in targets], dtype=torch.long)
 
     def spread(values: list[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32).repeat_interleave(lengths)
@@ -482,7 +491,7 @@ def token_columns(targets: list[Target], temperature: float, device: Any) -> dic
     weight = spread([target.weight for target in targets])
     old = [p for target in targets for p in target.old_logprobs or [0.0] * len(target.ids)]
     columns = {
-        "id": torch.tensor([i for target in targets for i in target.ids]),
+        "id": torch.tensor([i for target in targets for i in target.ids], dtype=torch.long),
         "policy_weight": weight * acts,
         "aux_weight": weight * (1 - acts),
         "advantage": spread([target.advantage for target in targets]),
@@ -498,8 +507,8 @@ def accumulate(
     targets: list[Target], policy: Policy, reference: Network | None, args: Args
 ) -> dict[str, float]:
     """Adds the gradient of the targets' loss to the policy's, and returns its terms."""
-    metrics: dict[str, float] = defaultdict(float)
-    for batch in policy.batches(targets, max_tokens=args.micro_batch_tokens):
+    results = []
+    for batch in policy.batches(targets, max_tokens=args.micro_batch_tokens):  # this rank's
         token = token_columns(batch, args.temperature, policy.device)
         acts = token["policy_weight"] > 0
         if reference and acts.any():
@@ -509,7 +518,9 @@ def accumulate(
         logp, terms = fused_backward(partial(token_loss, args=args), policy, batch, token)
         terms["logprob_gap"] = float((logp - token["old_logp"])[acts].abs().sum())
         terms["aux_nll"] = -float(logp[~acts].sum())
-        terms |= {"policy_tokens": int(acts.sum()), "aux_tokens": int((~acts).sum())}
+        results.append(terms | {"policy_tokens": int(acts.sum()), "aux_tokens": int((~acts).sum())})
+    metrics: dict[str, float] = defaultdict(float)
+    for terms in gather(results):
         for name, value in terms.items():
             metrics[name] += value
     metrics["logprob_gap"] /= max(1, metrics["policy_tokens"])
@@ -527,8 +538,8 @@ def aux_grad_ratio(
     for aux in (True, False):
         accumulate([t for t in targets if (t.kind != "policy") == aux], policy, reference, args)
         norms.append(policy.gradient_norm())
-        policy.model.zero_grad()
-    return float(norms[0] / norms[1])
+        policy.zero_grad()
+    return norms[0] / norms[1] if norms[1] else math.inf
 
 
 def learn(
@@ -652,7 +663,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     weights = policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
     run.begin(start, policy, optimizer)
-    sampler = Sampler(policy, chat.stop_ids)
+    sampler = load_sampler(policy, chat.stop_ids, args)
     play = partial(rollout, envs, sampler, chat, args)
 
     if not run.has_evaluated("before"):

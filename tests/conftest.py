@@ -1,13 +1,18 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import ARCHITECTURES, CHATML, make_tokenizer, random_model
+from scripts import SCRIPTS
 
 from common import load_chat
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,13 +33,19 @@ def model_folder(tmp_path_factory):
     """A function from an architecture's name to the folder of a small random model."""
     root = tmp_path_factory.mktemp("models")
 
-    def folder(name):
-        if not (root / name).exists():
-            random_model(*ARCHITECTURES[name]).save_pretrained(root / name)
-            make_tokenizer(CHATML).save_pretrained(root / name)
-        return str(root / name)
+    def folder(name, **more):
+        path, (model_type, options) = root / f"{name}{''.join(more)}", ARCHITECTURES[name]
+        if not path.exists():
+            random_model(model_type, options | more).save_pretrained(path)
+            make_tokenizer(CHATML).save_pretrained(path)
+        return str(path)
 
     return folder
+
+
+@pytest.fixture(scope="session", params=SCRIPTS)
+def script(request):
+    return SCRIPTS[request.param]
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,11 @@
 """Small models, scripted episodes, and plain versions of what the project computes quickly."""
 
+import json
+import os
 import random
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -74,7 +79,6 @@ def random_model(model_type, options):
     config = AutoConfig.for_model(
         model_type,
         vocab_size=VOCABULARY,
-        hidden_size=32,
         intermediate_size=48,
         num_hidden_layers=2,
         num_attention_heads=4,
@@ -82,7 +86,7 @@ def random_model(model_type, options):
         bos_token_id=None,
         pad_token_id=None,
         eos_token_id=[0, 2],
-        **options,
+        **{"hidden_size": 32} | options,
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
@@ -160,3 +164,37 @@ def take_gradient(model):
 
 def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def everything(out):
+    """What a run made, apart from how long it took."""
+    metrics = lines(out / "metrics.jsonl")
+    return {
+        "metrics": [{k: v for k, v in row.items() if "seconds" not in k} for row in metrics],
+        "episodes": lines(out / "episodes.jsonl"),
+        "eval": json.loads((out / "eval.json").read_text()),
+        "weights": (out / "model" / "model.safetensors").read_bytes(),
+    }
+
+
+def torchrun(*command, succeeds=True):
+    """Runs a file on two ranks, which meet on the loopback interface."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    done = subprocess.run(
+        [sys.executable, *launcher.split(), *map(str, command)],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert (done.returncode == 0) == succeeds, done.stderr[-5000:]
+    return done

@@ -11,36 +11,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, WORLDS, plain_model
+from helpers import ROOT, WORLDS, everything, lines, plain_model
+from scripts import SCRIPTS
 from transformers import AutoTokenizer
 
 import cope
-from common import Environments, Policy, Sampler, parse_args
-
-QUICK = (
-    "--tasks-per-update 2 --group-size 4 --eval-tasks 4 --max-reply-tokens 6 --updates 2 "
-    "--lr 1e-2 --warm-start 0 --no-compile --device cpu --dtype float32"
-).split()
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def everything(out):
-    """What a run made, apart from how long it took."""
-    metrics = lines(out / "metrics.jsonl")
-    return {
-        "metrics": [{k: v for k, v in row.items() if "seconds" not in k} for row in metrics],
-        "episodes": lines(out / "episodes.jsonl"),
-        "eval": json.loads((out / "eval.json").read_text()),
-        "weights": (out / "model" / "model.safetensors").read_bytes(),
-    }
+from common import Environments, Policy, parse_args
+from common.model.torch_sampler import TorchSampler
 
 
 @pytest.fixture
 def flags(model_folder):
-    return ["--env", f"{WORLDS}:Coin", "--model", model_folder("llama"), *QUICK]
+    return [*SCRIPTS["cope"].flags, "--model", model_folder("llama")]
 
 
 @pytest.fixture
@@ -94,12 +76,12 @@ def test_ctrl_c_during_a_save_loses_no_checkpoint(run, tmp_path, monkeypatch, ca
     owner, name = {
         "writing tensors": (torch, "save"),
         "switching over": (Path, "replace"),
-        "removing the old": (Path, "unlink"),
+        "removing the old": (shutil, "rmtree"),
     }[moment]
     real = getattr(owner, name)
 
     def interrupt_the_second_save(*args, **kwargs):
-        if (tmp_path / "cut" / "checkpoint" / "update-2.pt").exists():
+        if (tmp_path / "cut" / "checkpoint" / "update-2").exists():
             raise KeyboardInterrupt
         return real(*args, **kwargs)
 
@@ -108,7 +90,7 @@ def test_ctrl_c_during_a_save_loses_no_checkpoint(run, tmp_path, monkeypatch, ca
         run("cut", "--updates", "3", "--save-every", "1")
     assert "--resume --out" in capsys.readouterr().err
     cope.main(["--resume", "--out", str(tmp_path / "cut")])
-    assert f"after update {2 if name == 'unlink' else 1}" in capsys.readouterr().out
+    assert f"after update {2 if name == 'rmtree' else 1}" in capsys.readouterr().out
     assert everything(tmp_path / "cut") == everything(whole)
 
 
@@ -116,7 +98,7 @@ def test_a_killed_run_resumes_to_the_same_end(run, flags, tmp_path):
     out = tmp_path / "killed"
     command = [sys.executable, "cope.py", *flags, "--updates", "999", "--save-every", "1"]
     with subprocess.Popen([*command, "--out", str(out)], cwd=ROOT) as process:
-        while process.poll() is None and not any(out.glob("checkpoint/update-[3-9].pt")):
+        while process.poll() is None and not any(out.glob("checkpoint/update-[3-9]")):
             time.sleep(0.001)
         process.kill()
     assert process.returncode == -signal.SIGKILL
@@ -156,6 +138,21 @@ def test_an_environment_that_stays_down_stops_the_run(run, capsys):
     assert "3 batches in a row: AssertionError: no server" in capsys.readouterr().err
 
 
+def test_a_sampler_with_stale_weights_stops_the_run_before_that_update_is_saved(
+    run, tmp_path, monkeypatch, capsys
+):
+    whole, sync, calls = run("whole"), TorchSampler.sync, []
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="2"):
+        patch.setattr(TorchSampler, "sync", lambda *both: calls or calls.append(sync(*both)))
+        run("accepted", "--max-logprob-gap", "9")
+        calls.clear()
+        run("stale", "--save-every", "1")
+    assert "weights or cache are stale" in capsys.readouterr().err
+    assert lines(tmp_path / "accepted" / "metrics.jsonl")[1]["logprob_gap"] > 0.01
+    cope.main(["--resume", "--out", str(tmp_path / "stale")])
+    assert everything(tmp_path / "stale") == everything(whole)
+
+
 def test_a_resume_notices_another_starting_model(run, model_folder, tmp_path, capsys):
     start = shutil.copytree(model_folder("llama"), tmp_path / "start")
     out = run("a", "--model", str(start))
@@ -188,7 +185,7 @@ def test_a_page_stays_text_in_the_report_and_the_terminal(run, capsys):
 
 
 def test_a_huge_page_ends_its_episode_and_room_is_kept_for_the_reply(model_folder, chat):
-    sampler = Sampler(Policy(model_folder("llama")), chat.stop_ids)
+    sampler = TorchSampler(Policy(model_folder("llama")), chat.stop_ids)
 
     def play(page, **limits):
         envs = Environments(f"{WORLDS}:Coin", env_args=json.dumps({"page": page}))
@@ -257,13 +254,15 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(run, capsys):
     assert everything(out) == before
 
 
-@pytest.mark.parametrize("name", ["args.json", "checkpoint/state.json", "checkpoint/update-2.pt"])
+@pytest.mark.parametrize(
+    "name", ["args.json", "state.json", "update-2/.metadata", "update-2/__0_0.distcp"]
+)
 def test_a_damaged_checkpoint_is_named(run, capsys, name):
-    file = run("a") / name
+    (file,) = run("a").rglob(name)
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(SystemExit, match="2"):
         run("a", "--resume")
-    assert f"{name} is damaged" in capsys.readouterr().err
+    assert f"{name.split('/')[0]} is damaged" in capsys.readouterr().err
 
 
 def test_a_flag_beats_a_preset_even_when_it_repeats_the_default():

@@ -1,14 +1,18 @@
 import json
 import random
 import shutil
+import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import VOCABULARY, nudge, plain_logprobs, plain_model, random_samples, user
 
-from common import Policy, Sample, Sampler, load_chat
-from common.model.sampler import draw
+from common import Policy, Sample, UserError, load_chat
+from common.model import vllm_sampler
+from common.model.sampler import pick_sampler
+from common.model.torch_sampler import TorchSampler, draw
 
 STOPS = frozenset(range(0, VOCABULARY, 6))  # so that replies end at many different lengths
 
@@ -31,7 +35,10 @@ def largest_gap(model, prompts, replies, temperature=1.0):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3.5", "gemma2", "granite", "phi"])
 @pytest.mark.parametrize("seed", range(2))
 def test_logprobs_match_plain_forwards_as_prompts_grow_repeat_and_rewind(model_folder, name, seed):
-    sampler, model = Sampler(Policy(model_folder(name)), STOPS), plain_model(model_folder(name))
+    sampler, model = (
+        TorchSampler(Policy(model_folder(name)), STOPS),
+        plain_model(model_folder(name)),
+    )
     rng, prompts = random.Random(seed), [s.prompt_ids for s in random_samples(seed, longest=9)]
     for _ in range(4):
         replies = sample(sampler, prompts, temperature=0.6)
@@ -42,7 +49,7 @@ def test_logprobs_match_plain_forwards_as_prompts_grow_repeat_and_rewind(model_f
 
 
 def test_no_token_is_computed_twice(model_folder):
-    sampler, widths = Sampler(Policy(model_folder("llama")), frozenset()), []
+    sampler, widths = TorchSampler(Policy(model_folder("llama")), frozenset()), []
     embedding = sampler.network.model.get_input_embeddings()
     embedding.register_forward_hook(lambda module, inputs, _: widths.append(inputs[0].numel()))
     opening = list(range(3, 53))
@@ -53,14 +60,14 @@ def test_no_token_is_computed_twice(model_folder):
 
 
 def test_a_reply_follows_from_its_seed_and_not_from_its_batch(model_folder):
-    sampler = Sampler(Policy(model_folder("llama")), frozenset())
+    sampler = TorchSampler(Policy(model_folder("llama")), frozenset())
     together = [tuple(reply.ids) for reply in sample(sampler, [[3, 4]] * 8)]
     assert len(set(together)) == 8
     assert tuple(sample(sampler, [[3, 4]], first_seed=5)[0].ids) == together[5]
 
 
 def test_the_stop_token_comes_once_and_a_cut_reply_gets_none(model_folder):
-    replies = sample(Sampler(Policy(model_folder("llama")), STOPS), [[3]] * 40, max_tokens=4)
+    replies = sample(TorchSampler(Policy(model_folder("llama")), STOPS), [[3]] * 40, max_tokens=4)
     assert {reply.finish for reply in replies} == {"stop", "length"}
     for reply in replies:
         stops = [i for i, token in enumerate(reply.ids) if token in STOPS]
@@ -81,12 +88,15 @@ def test_a_checkpoints_sampling_defaults_are_ignored(model_folder, tmp_path):
     folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
     defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5, "eos_token_id": 0}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
-    stock, changed = (Sampler(Policy(f), STOPS) for f in (model_folder("llama"), str(folder)))
+    stock, changed = (TorchSampler(Policy(f), STOPS) for f in (model_folder("llama"), str(folder)))
     assert sample(changed, [[3, 4]] * 8) == sample(stock, [[3, 4]] * 8)
 
 
 def test_ids_beyond_the_tokenizer_can_be_decoded_and_fed_back(model_folder):
-    chat, sampler = load_chat(model_folder("qwen2")), Sampler(Policy(model_folder("qwen2")), STOPS)
+    chat, sampler = (
+        load_chat(model_folder("qwen2")),
+        TorchSampler(Policy(model_folder("qwen2")), STOPS),
+    )
     history = chat.prompt([], [user("go")]) + [VOCABULARY - 1, *chat.encode("a")]
     assert len(chat.tokenizer) < VOCABULARY
     assert chat.decode(history).endswith("a")
@@ -97,7 +107,7 @@ def test_ids_beyond_the_tokenizer_can_be_decoded_and_fed_back(model_folder):
 def test_sync_brings_new_weights_and_drops_old_keys(model_folder, lora_rank):
     policy = Policy(model_folder("llama"), lora_rank=lora_rank, prefix_tree=True)
     plain = Policy(model_folder("llama"), lora_rank=lora_rank, prefix_tree=False)
-    sampler, prompts = Sampler(policy, STOPS), [list(range(3, 30))] * 4
+    sampler, prompts = TorchSampler(policy, STOPS), [list(range(3, 30))] * 4
     nudge(policy.weights().values(), 0.1)
     nudge(plain.weights().values(), 0.1)
     assert largest_gap(plain.model, prompts, sample(sampler, prompts)) > 0.01
@@ -108,8 +118,46 @@ def test_sync_brings_new_weights_and_drops_old_keys(model_folder, lora_rank):
 def test_syncs_leave_the_frozen_weights_bit_for_bit(model_folder):
     policy = Policy(model_folder("llama"), dtype="bfloat16", lora_rank=4)
     frozen = {p: p.clone() for p in policy.model.parameters() if not p.requires_grad}
-    sampler = Sampler(policy, STOPS)
+    sampler = TorchSampler(policy, STOPS)
     for _ in range(100):
         nudge(policy.weights().values())
         sampler.sync(policy)
     assert all(torch.equal(now, before) for now, before in frozen.items())
+
+
+def pretend_installed(monkeypatch, version, device_type):
+    platforms = SimpleNamespace(current_platform=SimpleNamespace(device_type=device_type))
+    monkeypatch.setattr(vllm_sampler, "find_spec", lambda name: version)
+    monkeypatch.setattr(vllm_sampler, "import_vllm", lambda: SimpleNamespace(__version__=version))
+    monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
+
+
+@pytest.mark.parametrize("version", ["0.32.0", "0.35.1+cu130"])
+def test_auto_takes_vllm_on_a_gpu_only(monkeypatch, version):
+    pretend_installed(monkeypatch, version, "cuda")
+    assert pick_sampler("auto", "cuda", 1.0) == "vllm"
+    assert pick_sampler("torch", "cuda", 1.0) == "torch"
+    pretend_installed(monkeypatch, version, "cpu")
+    assert pick_sampler("auto", "cpu", 1.0) == "torch"
+    assert pick_sampler("vllm", "cpu", 1.0) == "vllm"
+
+
+@pytest.mark.parametrize(
+    ("version", "build", "device", "temperature", "message"),
+    [
+        (None, "cuda", "cuda", 1.0, "pip install"),
+        ("0.31.0", "cuda", "cuda", 1.0, "0.31.0 is not supported"),
+        ("0.36.0", "cuda", "cuda", 1.0, "0.36.0 is not supported"),
+        ("0.32.0", "cpu", "cuda", 1.0, "does not run on --device cuda"),
+        ("0.32.0", "cuda", "cuda:1", 1.0, "CUDA_VISIBLE_DEVICES"),
+        ("0.32.0", "cuda", "cuda", 2.5, "--temperature from 0.01 to 2"),
+    ],
+)
+def test_what_stands_in_the_way_of_vllm_is_an_error_or_under_auto_a_notice(
+    monkeypatch, capsys, version, build, device, temperature, message
+):
+    pretend_installed(monkeypatch, version, build)
+    with pytest.raises(UserError, match=message):
+        pick_sampler("vllm", device, temperature)
+    assert pick_sampler("auto", device, temperature) == "torch"
+    assert message in capsys.readouterr().out

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from ..envs.pool import Environments
 from ..errors import UserError
+from ..ranks import gather, share
 from ..records import Episode, Reply, Sample
 from ..seeds import stable_seed
 from .cache import cached
@@ -41,9 +42,8 @@ def demonstrations(
 
     episodes: list[Episode] = []
     for first in tqdm(range(0, count, AT_ONCE), "demonstrations", leave=False, disable=None):
-        seeds = [
-            stable_seed(seed, "demonstration", i) for i in range(count)[first : first + AT_ONCE]
-        ]
+        numbers = share(range(count)[first : first + AT_ONCE])
+        seeds = [stable_seed(seed, "demonstration", i) for i in numbers]
         tasks = [random.Random(s).choice(envs.tasks("train")) for s in seeds]
         batch = envs.start(tasks, seeds)
         for _ in range(max_turns if envs.demonstrates else 0):
@@ -51,6 +51,7 @@ def demonstrations(
             texts = envs.each(live, partial(demonstrate, live))
             live = [live[i] for i in texts]
             envs.step(live, [[]] * len(live), [blank] * len(live), list(texts.values()))
+        batch = gather(batch)
         episodes += [episode for episode in batch if episode.end != "error"]
         if not episodes:
             raise UserError(f"--env {envs.name} failed in every episode: {batch[0].extra['error']}")
@@ -160,13 +161,12 @@ class WarmStart:
                 optimizer.param_groups[0]["lr"] = rate
             tokens, total = sum(len(sample.ids) for sample in samples), 0.0
             for batch in policy.batches(samples, max_tokens=self.args.micro_batch_tokens):
-                labels = torch.tensor(
-                    [i for sample in batch for i in sample.ids], device=policy.device
-                )
+                ids = [i for sample in batch for i in sample.ids]
+                labels = torch.tensor(ids, dtype=torch.long, device=policy.device)
                 loss = (
                     F.cross_entropy(policy.logits(*policy(batch)), labels, reduction="sum") / tokens
                 )
                 loss.backward()
                 total += loss.item()
             policy.step(*optimizers, max_norm=1.0)
-            progress.set_postfix(loss=f"{total:.3f}", refresh=False)
+            progress.set_postfix(loss=f"{sum(gather([total])):.3f}", refresh=False)

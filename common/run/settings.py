@@ -13,16 +13,19 @@ import tyro
 
 from ..errors import UserError
 from ..model.loading import origin, pick_device, pick_dtype
+from ..model.sampler import pick_sampler
+from ..ranks import gather
 from .folder import saved_settings
 
 A = TypeVar("A")
 Count = Annotated[int, "positive"]  # a plain int or float may also be 0, but never negative
 Positive = Annotated[float, "positive"]
 
-# What `--resume` may change: none of these changes what is learnt.
+# What `--resume` may change: how the run is computed, and not what it is meant to learn.
 RESUMABLE = {
     "resume", "out", "updates", "save_every", "device", "compile", "prefix_tree",
-    "micro_batch_tokens", "env_timeout", "track",
+    "micro_batch_tokens", "activation_checkpointing", "env_timeout", "track", "sampler",
+    "max_logprob_gap",
 }  # fmt: skip
 
 
@@ -62,7 +65,7 @@ def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[
                     f"--resume keeps a run's settings, and this one has {flag(name)} {value}, not "
                     f"{getattr(args, name)}. Leave the flag out, or start a run with a new --out."
                 )
-        return args
+        return replace(args, sampler=pick_sampler(args.sampler, args.device, args.temperature))
 
     device, traits, preset = pick_device(args.device), origin(args.model), args.preset
     if preset == "auto":
@@ -71,5 +74,10 @@ def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[
     script = Path(sys.modules[cls.__module__].__file__ or "run").stem
     out = args.out or f"runs/{script}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
     return replace(
-        args, preset=preset, device=device, dtype=pick_dtype(args.dtype, device), out=out
+        args,
+        preset=preset,
+        device=device,
+        dtype=pick_dtype(args.dtype, device),
+        sampler=pick_sampler(args.sampler, device, args.temperature),
+        out=gather([out])[0],
     )

@@ -1,0 +1,51 @@
+"""Trained weights and optimiser state. Each rank writes its shards, and any number read them."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+
+from .. import ranks
+from ..errors import UserError, summary
+from ..model.policy import Policy
+
+
+def contents(policy: Policy, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    policy.reshard()
+    return {
+        "weights": {name: weight.detach() for name, weight in policy.weights().items()},
+        "optimizer": get_optimizer_state_dict(policy.model, optimizer),
+    }
+
+
+@contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except dcp.CheckpointException as failure:  # it wraps whatever a rank raised
+        cause, _ = next(iter(failure.failures.values()))
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise UserError(f"{problem} ({summary(cause)})") from failure
+
+
+def save(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
+    with failing_as(f"cannot write {folder}"):
+        dcp.save(contents(policy, optimizer), checkpoint_id=folder, no_dist=ranks.count() == 1)
+
+
+def load(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
+    state = contents(policy, optimizer)
+    with failing_as(f"cannot resume: {folder} is damaged"):
+        dcp.load(state, checkpoint_id=folder, no_dist=ranks.count() == 1)  # in place
+    set_optimizer_state_dict(policy.model, optimizer, state["optimizer"])

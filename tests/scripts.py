@@ -1,0 +1,51 @@
+"""What the tests of compilation, ranks, vLLM and devices need to know about each script."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+from helpers import WORLDS, random_samples
+
+import cope
+
+
+@dataclass(frozen=True)
+class Script:
+    module: ModuleType
+    flags: list[str]  # for two quick updates of a random model
+    # (samples, policy, reference, micro_batch_tokens): adds the gradient of the script's loss on
+    # the samples, with every term in play, and returns its metrics
+    backward: Callable
+
+
+def cope_backward(samples, policy, reference, micro_batch_tokens=10_000):
+    args = cope.Args(
+        temperature=0.7, kl_coef=0.3, entropy_coef=0.2, micro_batch_tokens=micro_batch_tokens
+    )
+    targets = [
+        cope.Target(
+            kind="forecast" if i % 3 == 2 else "policy",
+            turn=0,
+            prompt_ids=sample.prompt_ids,
+            ids=sample.ids,
+            weight=1 / (1 + i),
+            advantage=(-1) ** i,
+            old_logprobs=[-6.0] * len(sample.ids),
+        )
+        for i, sample in enumerate(samples)
+    ]
+    return cope.accumulate(targets, policy, reference, args)
+
+
+QUICK = [
+    *("--env", f"{WORLDS}:Coin"),
+    *"--eval-tasks 4 --max-reply-tokens 6 --updates 2 --lr 1e-2 --warm-start 0".split(),
+    *"--no-compile --device cpu --dtype float32 --sampler torch".split(),
+]
+SCRIPTS = {
+    "cope": Script(cope, [*QUICK, *"--tasks-per-update 2 --group-size 4".split()], cope_backward),
+}
+
+
+def rows(count):
+    return random_samples(seed=3, count=count, longest=20)
