@@ -115,7 +115,7 @@ class Args:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # of matrix products, not of weights
     sampler: Literal["auto", "torch", "vllm"] = "auto"  # vllm on a GPU, if it is installed
     max_logprob_gap: float = 0  # more between sampler and trainer stops the run; 0: by --dtype
-    compile: bool = True  # fuse the loss with torch.compile
+    compile: bool = True  # fuse the loss and the model's layers with torch.compile
     prefix_tree: bool = True  # compute shared prefixes once; the result is the same without
     micro_batch_tokens: Count = 16384  # tokens in a forward pass: lower it to save memory
     activation_checkpointing: bool = False  # a second forward pass, for far less memory
@@ -381,102 +381,99 @@ def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
 # ---- Fused loss and update -----------------------------------------------------------------------
 
 TokenLoss = Callable[[Tensor, Tensor, dict[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
-CHUNK = 512  # tokens whose logits exist at one time
+CHUNK = 1024  # tokens whose logits exist at one time
 
 
-def log_policy(
-    hidden: Tensor, head: Tensor, temperature: Tensor, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """Log-probs [n, V] from hidden [n, d] and head [V, d], and `slope` for the chain rule.
-
-    `slope` is the derivative of the final logits by hidden @ head.T.
-    """
-    logits, slope = (hidden @ head.T).float(), 1 / temperature[:, None]
+def to_logits(product: Tensor, temperature: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+    """The logits [n, V] from `product` = hidden @ head.T, and their derivative by it."""
+    logits, slope = product.float(), 1 / temperature[:, None]
     if softcap:  # Gemma's
         squashed = torch.tanh(logits / softcap)
-        logits, slope = softcap * squashed, slope * (1 - squashed**2)
-    return torch.log_softmax(logits / temperature[:, None], dim=-1), slope
+        return softcap * squashed * slope, (1 - squashed**2) * slope
+    return logits * slope, slope
 
 
 @torch.compile(fullgraph=True)
-def chunk_logprobs(
-    hidden: Tensor, head: Tensor, token: dict[str, Tensor], softcap: float | None
-) -> Tensor:
-    all_logp, _ = log_policy(hidden, head, token["temperature"], softcap)
-    return all_logp.gather(1, token["id"][:, None])[:, 0]
+def softmax_summary(product: Tensor, token: dict[str, Tensor], softcap: float | None) -> Tensor:
+    """[3, n]: each token's log-prob, and its distribution's entropy and log-normaliser."""
+    logits, _ = to_logits(product, token["temperature"], softcap)
+    log_z = logits.logsumexp(dim=-1)
+    all_logp = logits - log_z[:, None]  # compiled, no [n, V] tensor is ever made
+    logp = all_logp.gather(1, token["id"][:, None])[:, 0]
+    return torch.stack([logp, -(all_logp.exp() * all_logp).sum(dim=-1), log_z])
 
 
 @torch.compile(fullgraph=True)
-def chunk_gradients(
+def into_gradient(
     loss_fn: TokenLoss,
-    hidden: Tensor,
-    head: Tensor,
-    head_grad: Tensor | None,
+    product: Tensor,
+    summary: Tensor,
     token: dict[str, Tensor],
     softcap: float | None,
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """A chunk's loss and gradient in one pass, so that its logits need never be kept.
-
-    Adds to `head_grad` [V, d], and returns the gradient for `hidden` [n, d], log-probs and terms.
-    """
-    all_logp, slope = log_policy(hidden, head, token["temperature"], softcap)  # [n, V]
-    p = all_logp.exp()
-    logp = all_logp.gather(1, token["id"][:, None])[:, 0]  # [n]
-    entropy = -(p * all_logp).sum(dim=-1)  # [n]
-
+) -> dict[str, Tensor]:
+    """Overwrites `product` [n, V] with the loss's gradient for it, and returns the loss's terms."""
     # Autograd differentiates the paper's loss, which sees just two numbers a token.
+    logp, entropy, log_z = summary
     differentiate = torch.func.grad_and_value(loss_fn, argnums=(0, 1), has_aux=True)
     (d_logp, d_entropy), (loss, terms) = differentiate(logp, entropy, token)
 
     # The rest by hand: d logp / d logits = onehot - p, and d entropy / d logits = -p (log p + H).
-    onehot = (torch.arange(len(head), device=head.device) == token["id"][:, None]).float()
-    d_logits = d_logp[:, None] * (onehot - p)
-    d_logits -= d_entropy[:, None] * p * (all_logp + entropy[:, None])
-    d_product = (d_logits * slope).to(head.dtype)  # [n, V]
-    if head_grad is not None:  # under LoRA the head is frozen
-        head_grad += d_product.T @ hidden
-    return d_product @ head, logp, {"loss": loss, **terms}
+    logits, slope = to_logits(product, token["temperature"], softcap)
+    all_logp = logits - log_z[:, None]
+    onehot = torch.arange(product.size(1), device=product.device) == token["id"][:, None]
+    pull = d_logp[:, None] + d_entropy[:, None] * (all_logp + entropy[:, None])
+    product.copy_((d_logp[:, None] * onehot - all_logp.exp() * pull) * slope)
+    return {"loss": loss, **terms}
 
 
-def chunks(hidden: Tensor, token: dict[str, Tensor]) -> Iterator[tuple[slice, Tensor, Any]]:
-    """Up to CHUNK tokens at a time. The length is marked as varying, so one graph serves all."""
+def chunks(hidden: Tensor, head: Tensor, token: dict[str, Tensor]) -> Iterator[tuple[Any, ...]]:
+    """Up to CHUNK tokens at a time: their rows, their hidden @ head.T [n, V], and their columns."""
+    buffer = hidden.new_empty(min(len(hidden), CHUNK), len(head))
     for start in range(0, len(hidden), CHUNK):
         rows = slice(start, start + CHUNK)
-        piece = {name: column[rows].clone() for name, column in (token | {"h": hidden}).items()}
-        for tensor in piece.values():
+        piece = {name: column[rows].clone() for name, column in token.items()}
+        product = torch.mm(hidden[rows], head.T, out=buffer.resize_(len(piece["id"]), len(head)))
+        for tensor in (product, *piece.values()):  # so that one graph serves all lengths
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        yield rows, piece.pop("h"), piece
+        yield rows, product, piece
 
 
 @torch.no_grad()
 def logprobs(network: Network, samples: Sequence[Sample], token: dict[str, Tensor]) -> Tensor:
     """[N], of the samples' tokens."""
     hidden, head = network(samples)
-    head, logp = head.detach().to(hidden.dtype), torch.empty_like(token["temperature"])
-    for rows, h, t in chunks(hidden, token):
-        logp[rows] = chunk_logprobs(h, head, t, network.softcap)
+    logp = torch.empty_like(token["temperature"])
+    for rows, product, piece in chunks(hidden, head.to(hidden.dtype), token):
+        logp[rows] = softmax_summary(product, piece, network.softcap)[0]
     return logp
 
 
 def fused_backward(
     loss_fn: TokenLoss, network: Network, samples: Sequence[Sample], token: dict[str, Tensor]
 ) -> tuple[Tensor, dict[str, float]]:
-    """Backpropagates the loss of the samples' tokens. Returns their log-probs [N] and its terms."""
+    """Backpropagates the loss of the samples' tokens. Returns their log-probs [N] and its terms.
+
+    A chunk's gradient is formed as soon as its logits are, so they are neither kept nor made again.
+    """
     hidden, head = network(samples)  # [N, d] and [V, d]
     hidden_grad, logp = torch.empty_like(hidden), torch.empty_like(token["temperature"])
-    head_grad = torch.zeros_like(head) if head.requires_grad else None
+    if head.requires_grad and (head.grad_fn or head.grad is None):  # under LoRA it is frozen
+        head.grad = torch.zeros_like(head)
     totals: Counter[str] = Counter()
     with torch.no_grad():
-        rounded = head.detach().to(hidden.dtype)
-        for rows, h, t in chunks(hidden, token):
-            hidden_grad[rows], logp[rows], terms = chunk_gradients(
-                loss_fn, h, rounded, head_grad, t, network.softcap
-            )
-            totals.update(terms)
-    if head_grad is None:
-        hidden.backward(hidden_grad)
+        rounded = head.to(hidden.dtype)
+        for rows, product, piece in chunks(hidden, rounded, token):
+            summary = softmax_summary(product, piece, network.softcap)
+            torch._dynamo.maybe_mark_dynamic(summary, 1)
+            totals.update(into_gradient(loss_fn, product, summary, piece, network.softcap))
+            logp[rows], hidden_grad[rows] = summary[0], product @ rounded
+            if head.grad is not None:  # in place and in slices: a second [V, d] would be dear
+                for total, part in zip(head.grad.split(4096), product.split(4096, 1), strict=True):
+                    total += part.T @ hidden[rows]
+    if head.grad_fn:  # not a parameter itself, but made of a weight and a bias
+        torch.autograd.backward([hidden, head], [hidden_grad, head.grad])
     else:
-        torch.autograd.backward([hidden, head], [hidden_grad, head_grad])
+        hidden.backward(hidden_grad)
     return logp, {name: float(total) for name, total in totals.items()}
 
 
@@ -657,6 +654,7 @@ def mark(target: Target, chat: Chat) -> Mark:
 def train(args: Args, envs: Environments, run: Run) -> None:
     pool = [] if args.eval_only else envs.tasks("train")
     held_out = envs.tasks(args.eval_split)[: args.eval_tasks]
+    use_compiler(args.compile, args.device)
     start = run.saved_start() or starting_model(envs, args)
     chat, policy = load_chat(start), Policy.from_args(start, args)
     reference = policy.reference() if args.kl_coef else None  # before a checkpoint is restored
@@ -670,7 +668,6 @@ def train(args: Args, envs: Environments, run: Run) -> None:
         run.evaluated("before", *evaluate(play, held_out, args))
     if args.eval_only:
         return
-    use_compiler(args.compile, args.device)
     for update in run.updates():
         tasks = draw_tasks(pool, update=update, count=args.tasks_per_update, seed=args.seed)
         seeds = [stable_seed(args.seed, "train", update, i) for i in range(len(tasks))]

@@ -48,6 +48,13 @@ def script(request):
     return SCRIPTS[request.param]
 
 
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def chat(model_folder):
     return load_chat(model_folder("llama"))

@@ -98,7 +98,7 @@ def random_model(model_type, options):
 def nudge(parameters, size=0.02):
     generator = torch.Generator().manual_seed(1)
     for parameter in parameters:
-        parameter += size * torch.randn(parameter.shape, generator=generator)
+        parameter += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
 
 
 def plain_model(folder):

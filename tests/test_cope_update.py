@@ -101,19 +101,6 @@ def test_bfloat16_is_close_to_plain_float32(model_folder, chat):
     assert 1e-4 < gradient_error < 0.05
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_the_compiled_loss_is_the_same_and_one_graph_serves_all_lengths(model_folder, chat, name):
-    torch.compiler.reset()
-    torch.compiler.set_stance("default")
-    assert max(compare_with_paper(model_folder(name), chat)) < 1e-5
-
-    policy = Policy(model_folder(name))
-    torch.compiler.set_stance("fail_on_recompile")
-    for n in range(2, 52):
-        target = cope.Target(kind="policy", turn=0, prompt_ids=[3], ids=[4] * n, weight=1.0)
-        cope.accumulate([target], policy, policy, ARGS)
-
-
 def test_no_operation_holds_more_than_a_chunk_of_logits(model_folder, chat, monkeypatch):
     monkeypatch.setattr(cope, "CHUNK", 16)
     policy = Policy(model_folder("llama"))

@@ -9,7 +9,7 @@ from helpers import (
     take_gradient,
 )
 
-from common import Policy, UserError
+from common import Policy, Sample, UserError
 from common.model.network import Network
 from common.model.tree import merge
 
@@ -68,6 +68,43 @@ def test_micro_batches_keep_every_sample_whole_and_within_the_limit(model_folder
     batches = list(Policy(model_folder("llama")).batches(samples, max_tokens=40))
     assert sorted(id(sample) for batch in batches for sample in batch) == sorted(map(id, samples))
     assert max(map(distinct_tokens, batches)) <= max(40, *map(len, sequences_of(samples)))
+
+
+def test_micro_batches_end_between_episodes_so_that_only_the_opening_is_repeated(model_folder):
+    opening, policy = [3] * 15, Policy(model_folder("llama"))
+    samples = [
+        Sample(prompt_ids=opening + [4 + episode] * (10 * turn - 1), ids=[4 + episode] * 2)
+        for episode in range(4)
+        for turn in range(1, 5)
+    ]
+    assert [distinct_tokens(b) for b in policy.batches(samples, max_tokens=115)] == [95, 95]
+    assert [distinct_tokens(b) for b in policy.batches(samples, max_tokens=999)] == [175]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_activation_checkpointing_keeps_less_and_gives_the_same_gradient(model_folder, name):
+    kept, gradients = [], []
+    for recompute in (False, True):
+        policy, sizes = Policy(model_folder(name), activation_checkpointing=recompute), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x, sizes=sizes: sizes.append(x.nbytes) or x, lambda x: x
+        ):
+            hidden, _ = policy(random_samples(0))
+        hidden[:, 0].sum().backward()
+        kept.append(sum(sizes))
+        gradients.append(take_gradient(policy.model))
+    assert kept[1] < kept[0] / 4
+    assert relative_error(*gradients) < 1e-6
+
+
+def test_a_hundred_merges_leave_the_frozen_weights_as_they_were(model_folder):
+    policy = Policy(model_folder("llama"), dtype="bfloat16", lora_rank=4)
+    nudge(policy.weights().values(), 0.1)
+    before = {name: weight.clone() for name, weight in policy.model.state_dict().items()}
+    for _ in range(100):
+        merged = dict(policy.merged_weights())
+    assert all(torch.equal(before[name], w) for name, w in policy.model.state_dict().items())
+    assert merged.keys() == dict(plain_model(model_folder("llama")).named_parameters()).keys()
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3.5"])

@@ -6,8 +6,9 @@ as a single row. Only attention needs to know: each token attends to its own anc
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ ATTENTION = "prefix_tree"
 ROUND = 32  # lengths are padded to a multiple, because a CPU builds a new kernel for each new shape
 
 
+@torch.compiler.disable  # what it does differs with every batch
 def delegate(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kw: Any) -> Any:
     """An attention layer that does whatever `model(..., attend=...)` says."""
     return kw["attend"](module.layer_idx, query, key, value, kw["scaling"]).transpose(1, 2), None
@@ -62,6 +64,30 @@ def merge(sequences: Sequence[list[int]], skip: Sequence[int] | None = None) -> 
             tree.branches.append((i, count))
         before = i
     return tree
+
+
+def split(sequences: list[list[int]], max_tokens: int, padded: bool) -> Iterator[slice]:
+    """Runs of sorted sequences that each compute at most `max_tokens`, as a tree or as padded rows.
+
+    No sequence is ever cut: the longest one raises the limit to its own length.
+    """
+    limit = max([max_tokens, *map(len, sequences)])
+    shared = [common_prefix(a, b) for a, b in pairwise([[], *sequences, []])]  # with the one before
+    start = 0
+    while start < len(sequences):
+        distinct, rows, width, waste = shared[start], 0, 0, {}
+        for i in range(start, len(sequences)):
+            distinct += len(sequences[i]) - shared[i]
+            rows += i == start or shared[i] < len(sequences[i - 1])
+            width = max(width, len(sequences[i]))
+            if (rows * width if padded else distinct) > limit:
+                break
+            # A cut costs a pass, and the prefix that the next run must compute again. So a shorter
+            # run that ends between two episodes can beat a full one that ends inside an episode.
+            waste[i + 1] = (limit / 8 + shared[i + 1]) / distinct
+        stop = min(reversed(waste), key=waste.__getitem__)
+        yield slice(start, stop)
+        start = stop
 
 
 def matmul_attention(

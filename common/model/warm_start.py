@@ -3,6 +3,7 @@
 Untrained, a 135M model makes no valid action, every reward is 0, and no method has a signal.
 """
 
+import gc
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -133,6 +134,7 @@ class WarmStart:
         files = sorted((f.name, f.stat().st_mtime_ns) for f in Path(self.model).glob("*"))
         settings = (self.steps, args.warm_batch, args.warm_lr, args.seed, args.dtype, rank)
         folder = cached("warm", (RECIPE, self.model, files, settings, examples), make)
+        gc.collect()  # a compiled or sharded model refers to itself, and would linger
         print(f"Warm start: {folder} (reuse it with --model PATH --warm-start 0)")
         return folder
 
