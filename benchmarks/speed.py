@@ -1,0 +1,177 @@
+"""Our speed and memory, as ratios within one run. docs/performance.md has the method and figures.
+
+pip install trl==1.20.0
+python benchmarks/speed.py --json speed.json
+"""
+
+import json
+import math
+import os
+import sys
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import torch
+import transformers
+import tyro
+from rich.console import Console
+from rich.table import Table
+
+import cope
+from benchmarks.speed_parts import loss
+from benchmarks.speed_parts.measure import Contender, Figures, alternate
+from benchmarks.speed_parts.our_step import Groups, count_work, matmul_floor, our_step
+from benchmarks.speed_parts.scaling import scaling
+from common import UserError, plain_errors, use_compiler
+from common.model.loading import pick_device, pick_dtype
+from common.run.folder import provenance
+
+Results = tuple[dict[str, Figures], Figures]  # each contender's figures, and the ratios
+
+
+def step_part(args: cope.Args, rounds: int, trl_options: dict[str, Any]) -> Results:
+    from benchmarks.speed_parts.trl_step import trl_step  # the one part that needs TRL
+
+    played: Groups = []
+    our_step(args, played)()  # compiles, and plays the episodes that TRL is then held to
+    work, trl = count_work(played), partial(trl_step, args, played, **trl_options)
+    contenders: dict[str, Contender] = {
+        "ours": partial(our_step, args, []),
+        "trl": partial(trl, carry_cache=False),
+        "ours_with_forecast": partial(our_step, replace(args, aux="forecast"), []),
+        "trl_with_kv_cache": partial(trl, carry_cache=True),
+        "floor": partial(matmul_floor, args, work),
+    }
+    figures = alternate(contenders, rounds, args.device)
+    figures["ours"] |= work
+    for name in ("trl", "trl_with_kv_cache"):
+        norms = figures[name]["grad_norm"], figures["ours"]["grad_norm"]
+        if not math.isclose(*norms, rel_tol=0.002 if args.dtype == "float32" else 0.1):
+            raise UserError(f"{name} did other work than we did: the gradient norms are {norms}")
+    seconds = {name: own["seconds"] for name, own in figures.items()}
+    return figures, {
+        "grpo_step": seconds["trl"] / seconds["ours"],
+        "grpo_step_kv_cache": seconds["trl_with_kv_cache"] / seconds["ours"],
+        "grpo_step_at_floor": seconds["trl"] / seconds["floor"],
+        "grpo_memory": figures["trl"]["peak_gb"] / figures["ours"]["peak_gb"],
+        "forecast_step": seconds["ours_with_forecast"] / seconds["ours"],
+    }
+
+
+def loss_part(args: cope.Args, rounds: int) -> Results:
+    loss.fused(args)()  # compiles
+    figures = alternate(loss.contenders(args), rounds, args.device)
+    fused, eager = figures["fused"], figures["eager"]
+    if not math.isclose(fused["loss"], eager["loss"], rel_tol=1e-3):
+        raise UserError(f"the fused loss is {fused['loss']} and the eager one {eager['loss']}")
+    return figures, {
+        "loss": figures["matmuls"]["seconds"] / fused["seconds"],
+        "loss_eager": eager["seconds"] / fused["seconds"],
+        "loss_memory": fused["extra_gb"] / eager["extra_gb"],
+    }
+
+
+def scaling_part(args: cope.Args, rounds: int) -> Results:
+    figures, ratios = scaling(args, rounds), {}
+    for name in ("turns_x10", "group_x10"):  # how much a cost grew, over how much its need did
+        growth = {key: value / figures["small"][key] for key, value in figures[name].items()}
+        ratios[f"{name}_time"] = growth["seconds"] / growth["flop"]
+        ratios[f"{name}_memory"] = growth["extra_gb"] / growth["tokens"]
+    return figures, ratios
+
+
+def show(figures: dict[str, Figures], ratios: Figures) -> None:
+    columns = ["seconds", "fastest", "slowest", "rollout_seconds", "peak_gb", "extra_gb"]
+    table = Table("", *(column.removesuffix("_seconds") for column in columns))
+    for name, own in figures.items():
+        table.add_row(name, *(f"{own[key]:.3g}" if key in own else "" for key in columns))
+    Console().print(table)
+    print("\n".join(f"{name}: {ratio:.2f}" for name, ratio in ratios.items()))
+
+
+@plain_errors()
+def main(
+    json_file: Annotated[Path | None, tyro.conf.arg(name="json")] = None,
+    parts: tuple[Literal["step", "loss", "scaling"], ...] = ("loss", "scaling", "step"),
+    rounds: int = 3,
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    device: str = "auto",
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    micro_batch_tokens: int | None = None,
+    trl_micro_batch: Literal[1, 2, 4, 8, 16, 32] | None = None,
+    trl_attention: Literal["eager", "sdpa"] | None = None,
+) -> None:
+    """Our speed and memory against TRL, plain autograd and bare matrix products.
+
+    Args:
+        json_file: where to write the ratios and all figures, after each part
+        parts: which measurements to make
+        rounds: turns that each contender takes
+        model: of the step and scaling parts
+        device: cuda if there is one, else cpu
+        dtype: of both sides: bfloat16 where the hardware has it
+        micro_batch_tokens: ours: 2,048 on a CPU and 16,384 on a GPU
+        trl_micro_batch: episodes in TRL's: 1 on a CPU and 32 on a GPU
+        trl_attention: in TRL's update: eager for bfloat16 on a CPU, else sdpa
+    """
+    if rounds < 1:
+        raise UserError(f"--rounds must be 1 or more, got {rounds}")
+    if "step" in parts and not find_spec("trl"):
+        raise UserError("the step part needs TRL: pip install trl==1.20.0")
+    if json_file and not json_file.absolute().parent.is_dir():
+        raise UserError(f"--json: there is no folder {json_file.parent}")
+    device = pick_device(device)
+    on_cpu, settled = device == "cpu", pick_dtype(dtype, device)
+    args = cope.Args(
+        aux="none",
+        grad_ratio_every=0,
+        tasks_per_update=4,
+        group_size=8,
+        minibatches=1,
+        kl_coef=0,
+        entropy_coef=0,
+        max_turns=5,
+        max_reply_tokens=16,
+        max_context=4096,
+        model=model,
+        device=device,
+        dtype=settled,  # type: ignore[arg-type]
+        sampler="torch",
+        micro_batch_tokens=micro_batch_tokens or (2048 if on_cpu else 16384),
+    )
+    trl_options = {
+        "micro_batch": trl_micro_batch or (1 if on_cpu else 32),
+        "attention": trl_attention or ("eager" if on_cpu and settled == "bfloat16" else "sdpa"),
+    }
+    transformers.logging.disable_progress_bar()
+    use_compiler(True, device)
+    report: dict[str, Any] = {"ratios": {}, "figures": {}, **provenance()}
+    report |= {"model": model, "device": device, "dtype": settled}
+    report |= {"rounds": rounds, "micro_batch_tokens": args.micro_batch_tokens}
+    if "step" in parts:
+        report["trl"] = {"version": version("trl"), **trl_options}
+    print(f"On {device} in {settled}, with {torch.get_num_threads()} threads")
+    run: dict[str, Any] = {
+        "step": partial(step_part, trl_options=trl_options),
+        "loss": loss_part,
+        "scaling": scaling_part,
+    }
+    for part in parts:
+        torch.compiler.reset()  # each part gets the graphs that a run of its own would
+        figures, ratios = run[part](args, rounds)
+        show(figures, ratios)
+        report["figures"][part] = figures
+        report["ratios"] |= ratios
+        if json_file:
+            json_file.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,1 @@
+"""The measurements that benchmarks/speed.py runs."""

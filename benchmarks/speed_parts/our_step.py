@@ -1,0 +1,91 @@
+"""One training step through cope.py's own rollout and update, and the least that it could cost."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import cope
+from common import Environments, Episode, Policy, load_chat, load_sampler
+from common.model.tree import merge
+
+from .measure import Figures, Work, clock
+
+Groups = list[list[Episode]]
+
+
+def play(sampler: Any, chat: Any, args: cope.Args) -> Groups:
+    world = f"{Path(__file__).with_name('filler.py')}:Filler"
+    with Environments(world, env_args=json.dumps({"turns": args.max_turns})) as envs:
+        tasks = envs.tasks("train")[: args.tasks_per_update]
+        seeds = list(range(len(tasks)))
+        return cope.rollout(envs, sampler, chat, args, tasks, seeds, args.group_size, 1.0)
+
+
+def running_adamw(weights: Iterable[nn.Parameter], args: cope.Args) -> torch.optim.Optimizer:
+    """With its state in place, as in every step of a run but the first."""
+    optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=0, fused=True)
+    for weight in optimizer.param_groups[0]["params"]:
+        weight.grad = torch.zeros_like(weight)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def our_step(args: cope.Args, played: Groups) -> Work:
+    """Leaves its episodes in `played`."""
+    chat, policy = load_chat(args.model), Policy.from_args(args.model, args)
+    optimizer = running_adamw(policy.weights().values(), args)
+    sampler = load_sampler(policy, frozenset(), args)  # no stop token: all replies are as long
+
+    def step() -> Figures:
+        began = clock()
+        played[:] = play(sampler, chat, args)
+        rollout = clock() - began
+        metrics = cope.learn(played, policy, None, optimizer, chat, args, update=1)
+        sampler.sync(policy)
+        return {"rollout_seconds": rollout, "grad_norm": metrics["grad_norm"]}
+
+    return step
+
+
+def count_work(groups: Groups) -> Figures:
+    """Distinct tokens, the pairs of them that attention relates, and sampled tokens."""
+    episodes = [episode for group in groups for episode in group]
+    tree = merge([episode.history()[:-1] for episode in episodes])
+    return {
+        "tokens": len(tree.tokens),
+        "pairs": sum(tree.positions) + len(tree.tokens),
+        "sampled": sum(len(turn.reply.ids) for episode in episodes for turn in episode.turns),
+        "episode_tokens": sum(len(episode.history()) for episode in episodes) / len(episodes),
+    }
+
+
+def bare_products(matrices: list[Tensor], rows: int) -> float:
+    """Seconds a token in a step's four products with each matrix: sample, forward, two backward."""
+    total = 0.0
+    for matrix in matrices:
+        x, y = (matrix.new_ones(rows, size) for size in reversed(matrix.shape))
+        x_grad, matrix_grad = torch.ones_like(x), torch.ones_like(matrix)
+        began = clock()
+        for _ in range(2):
+            torch.mm(x, matrix.T, out=y)
+        torch.mm(y, matrix, out=x_grad)
+        torch.mm(y.T, x, out=matrix_grad)
+        total += clock() - began
+    return total / rows
+
+
+def matmul_floor(args: cope.Args, work: Figures) -> Work:
+    """The linear layers alone, on distinct tokens, timed on one micro-batch and scaled up."""
+    policy = Policy.from_args(args.model, args)
+    head, *layers = (m.detach().to(policy.dtype) for m in (policy.head(), *policy.matrices()))
+
+    def floor() -> Figures:
+        seconds = work["tokens"] * bare_products(layers, args.micro_batch_tokens)
+        return {"seconds": seconds + work["sampled"] * bare_products([head], int(work["sampled"]))}
+
+    return floor
