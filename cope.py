@@ -380,8 +380,35 @@ def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
 
 # ---- Fused loss and update -----------------------------------------------------------------------
 
+# `fused_backward` equals token_loss(...).backward(), but never holds the logits of all N scored
+# tokens over the vocabulary V. For n tokens at a time, it goes from hidden states [n, d] to logits,
+# to two numbers a token, through the loss, and back. Then the backbone gets one backward pass.
+
 TokenLoss = Callable[[Tensor, Tensor, dict[str, Tensor]], tuple[Tensor, dict[str, Tensor]]]
-CHUNK = 1024  # tokens whose logits exist at one time
+CHUNK = 1024  # n
+
+
+def token_columns(targets: list[Target], temperature: float, device: Any) -> dict[str, Tensor]:
+    """What the loss needs to know about each of the targets' N tokens, [N] each."""
+    lengths = torch.tensor([len(target.ids) for target in targets], dtype=torch.long)
+
+    def spread(values: list[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32).repeat_interleave(lengths)
+
+    is_policy = spread([target.kind == "policy" for target in targets])
+    weight = spread([target.weight for target in targets])
+    old = [p for target in targets for p in target.old_logprobs or [0.0] * len(target.ids)]
+    columns = {
+        "id": torch.tensor([i for target in targets for i in target.ids], dtype=torch.long),
+        "policy_weight": weight * is_policy,
+        "aux_weight": weight * (1 - is_policy),
+        "advantage": spread([target.advantage for target in targets]),
+        "old_logp": torch.tensor(old, dtype=torch.float32),
+        "ref_logp": torch.zeros_like(weight),
+        # Replies are scored as they were sampled. Auxiliary losses are plain cross-entropies.
+        "temperature": torch.where(is_policy > 0, temperature, 1.0),
+    }
+    return {name: column.to(device) for name, column in columns.items()}
 
 
 def to_logits(product: Tensor, temperature: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
@@ -421,14 +448,14 @@ def into_gradient(
     logits, slope = to_logits(product, token["temperature"], softcap)
     all_logp = logits - log_z[:, None]
     onehot = torch.arange(product.size(1), device=product.device) == token["id"][:, None]
-    pull = d_logp[:, None] + d_entropy[:, None] * (all_logp + entropy[:, None])
-    product.copy_((d_logp[:, None] * onehot - all_logp.exp() * pull) * slope)
+    by_p = d_logp[:, None] + d_entropy[:, None] * (all_logp + entropy[:, None])
+    product.copy_((d_logp[:, None] * onehot - all_logp.exp() * by_p) * slope)
     return {"loss": loss, **terms}
 
 
 def chunks(hidden: Tensor, head: Tensor, token: dict[str, Tensor]) -> Iterator[tuple[Any, ...]]:
     """Up to CHUNK tokens at a time: their rows, their hidden @ head.T [n, V], and their columns."""
-    buffer = hidden.new_empty(min(len(hidden), CHUNK), len(head))
+    buffer = hidden.new_empty(min(len(hidden), CHUNK), len(head))  # each chunk overwrites the last
     for start in range(0, len(hidden), CHUNK):
         rows = slice(start, start + CHUNK)
         piece = {name: column[rows].clone() for name, column in token.items()}
@@ -451,13 +478,11 @@ def logprobs(network: Network, samples: Sequence[Sample], token: dict[str, Tenso
 def fused_backward(
     loss_fn: TokenLoss, network: Network, samples: Sequence[Sample], token: dict[str, Tensor]
 ) -> tuple[Tensor, dict[str, float]]:
-    """Backpropagates the loss of the samples' tokens. Returns their log-probs [N] and its terms.
-
-    A chunk's gradient is formed as soon as its logits are, so they are neither kept nor made again.
-    """
+    """Backpropagates the loss of the samples' tokens. Returns their log-probs [N] and its terms."""
     hidden, head = network(samples)  # [N, d] and [V, d]
     hidden_grad, logp = torch.empty_like(hidden), torch.empty_like(token["temperature"])
-    if head.requires_grad and (head.grad_fn or head.grad is None):  # under LoRA it is frozen
+    # The head's gradient is added straight to head.grad. Under LoRA there is none.
+    if head.requires_grad and (not head.is_leaf or head.grad is None):
         head.grad = torch.zeros_like(head)
     totals: Counter[str] = Counter()
     with torch.no_grad():
@@ -466,38 +491,16 @@ def fused_backward(
             summary = softmax_summary(product, piece, network.softcap)
             torch._dynamo.maybe_mark_dynamic(summary, 1)
             totals.update(into_gradient(loss_fn, product, summary, piece, network.softcap))
-            logp[rows], hidden_grad[rows] = summary[0], product @ rounded
-            if head.grad is not None:  # in place and in slices: a second [V, d] would be dear
-                for total, part in zip(head.grad.split(4096), product.split(4096, 1), strict=True):
-                    total += part.T @ hidden[rows]
-    if head.grad_fn:  # not a parameter itself, but made of a weight and a bias
-        torch.autograd.backward([hidden, head], [hidden_grad, head.grad])
-    else:
+            logp[rows], d_product = summary[0], product
+            hidden_grad[rows] = d_product @ rounded
+            if head.grad is not None:  # in slices of the vocabulary, to spare a second [V, d]
+                for grad, part in zip(head.grad.split(4096), d_product.T.split(4096), strict=True):
+                    grad += part @ hidden[rows]
+    if head.is_leaf:
         hidden.backward(hidden_grad)
+    else:  # it was put together from a weight and a bias, which get their parts
+        torch.autograd.backward([hidden, head], [hidden_grad, head.grad])
     return logp, {name: float(total) for name, total in totals.items()}
-
-
-def token_columns(targets: list[Target], temperature: float, device: Any) -> dict[str, Tensor]:
-    """What the loss needs to know about each of the targets' N tokens, [N] each."""
-    lengths = torch.tensor([len(target.ids) for target in targets], dtype=torch.long)
-
-    def spread(values: list[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32).repeat_interleave(lengths)
-
-    acts = spread([target.kind == "policy" for target in targets])
-    weight = spread([target.weight for target in targets])
-    old = [p for target in targets for p in target.old_logprobs or [0.0] * len(target.ids)]
-    columns = {
-        "id": torch.tensor([i for target in targets for i in target.ids], dtype=torch.long),
-        "policy_weight": weight * acts,
-        "aux_weight": weight * (1 - acts),
-        "advantage": spread([target.advantage for target in targets]),
-        "old_logp": torch.tensor(old, dtype=torch.float32),
-        "ref_logp": torch.zeros_like(weight),
-        # Replies are scored as they were sampled. Auxiliary losses are plain cross-entropies.
-        "temperature": torch.where(acts > 0, temperature, 1.0),
-    }
-    return {name: column.to(device) for name, column in columns.items()}
 
 
 def accumulate(
@@ -507,15 +510,17 @@ def accumulate(
     results = []
     for batch in policy.batches(targets, max_tokens=args.micro_batch_tokens):  # this rank's
         token = token_columns(batch, args.temperature, policy.device)
-        acts = token["policy_weight"] > 0
-        if reference and acts.any():
+        is_policy = token["policy_weight"] > 0
+        if reference and is_policy.any():
             replies = [target for target in batch if target.kind == "policy"]
-            columns = {name: column[acts] for name, column in token.items()}
-            token["ref_logp"][acts] = logprobs(reference, replies, columns)
+            columns = {name: column[is_policy] for name, column in token.items()}
+            token["ref_logp"][is_policy] = logprobs(reference, replies, columns)
         logp, terms = fused_backward(partial(token_loss, args=args), policy, batch, token)
-        terms["logprob_gap"] = float((logp - token["old_logp"])[acts].abs().sum())
-        terms["aux_nll"] = -float(logp[~acts].sum())
-        results.append(terms | {"policy_tokens": int(acts.sum()), "aux_tokens": int((~acts).sum())})
+        terms["logprob_gap"] = float((logp - token["old_logp"])[is_policy].abs().sum())
+        terms["aux_nll"] = -float(logp[~is_policy].sum())
+        results.append(
+            terms | {"policy_tokens": int(is_policy.sum()), "aux_tokens": int((~is_policy).sum())}
+        )
     metrics: dict[str, float] = defaultdict(float)
     for terms in gather(results):
         for name, value in terms.items():
@@ -660,8 +665,9 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     reference = policy.reference() if args.kl_coef else None  # before a checkpoint is restored
     weights = policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-    run.begin(start, policy, optimizer)
     sampler = load_sampler(policy, chat.stop_ids, args)
+    run.begin(start, policy, optimizer)  # restores a checkpoint
+    sampler.sync(policy)
     play = partial(rollout, envs, sampler, chat, args)
 
     if not run.has_evaluated("before"):

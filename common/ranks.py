@@ -19,11 +19,12 @@ from .errors import UserError
 T = TypeVar("T")
 P = ParamSpec("P")
 group: Any = None  # carries Python objects, on the CPU
+leaving: Any = None
 
 
 def join(device: str) -> None:
     """From here on, "cuda" means this rank's own GPU."""
-    global group
+    global group, leaving
     if group is not None or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return
     if device not in ("cpu", "cuda"):
@@ -36,7 +37,7 @@ def join(device: str) -> None:
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     # A rank may wait long for the others' episodes. If one of them dies, torchrun stops the rest.
     group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    weakref.finalize(leave, leave)  # at exit, and unlike with atexit after vLLM's own finalisers
+    leaving = weakref.finalize(leave, leave)  # at exit: unlike atexit, after vLLM's finalisers
 
 
 def leave() -> None:
@@ -44,6 +45,12 @@ def leave() -> None:
     group = None
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def abandon() -> None:
+    """After an error, which may be this rank's alone: leaving in order would wait for the rest."""
+    if leaving:
+        leaving.detach()
 
 
 def count() -> int:

@@ -10,6 +10,7 @@ from scripts import SCRIPTS
 from common import load_chat
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or vLLM's float32 attention on a GPU is TF32
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ["NCCL_SOCKET_IFNAME"] = "lo"

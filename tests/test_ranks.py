@@ -103,12 +103,18 @@ def test_two_ranks_warm_start_a_tiny_model_and_share_a_single_episode(script, de
 
 
 @pytest.mark.slow
-def test_a_mistake_on_two_ranks_ends_both_with_its_message(script, model_folder, tmp_path):
-    flags = [*script.flags, "--model", model_folder("llama"), "--env", f"{WORLDS}:DownInTraining"]
-    done = torchrun(
-        script.module.__file__, *flags, "--updates", "9", "--out", tmp_path / "a", succeeds=False
-    )
-    assert "error: the environment failed in every episode of 3 batches" in done.stderr
+def test_two_ranks_train_a_pretrained_model_with_compiled_layers(script, device, tmp_path):
+    flags = [*script.flags, "--preset", "laptop", "--compile", "--activation-checkpointing"]
+    torchrun(script.module.__file__, *flags, "--lr", "1e-5", "--device", device, "--out", tmp_path)
+    first, second = lines(tmp_path / "metrics.jsonl")
+    assert first["grad_norm"] > 0 and first["logprob_gap"] < 1e-3 and second["logprob_gap"] < 1e-3
+
+
+@pytest.mark.slow
+def test_an_error_on_one_rank_is_shown_and_ends_both(script, model_folder, tmp_path):
+    flags = [*script.flags, "--model", model_folder("llama"), "--env", f"{WORLDS}:DownOnOneRank"]
+    done = torchrun(script.module.__file__, *flags, "--out", tmp_path / "a", succeeds=False)
+    assert "failed to start: AssertionError: no server" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 import sys
@@ -128,7 +129,10 @@ def test_syncs_leave_the_frozen_weights_bit_for_bit(model_folder):
 def pretend_installed(monkeypatch, version, device_type):
     platforms = SimpleNamespace(current_platform=SimpleNamespace(device_type=device_type))
     monkeypatch.setattr(vllm_sampler, "find_spec", lambda name: version)
-    monkeypatch.setattr(vllm_sampler, "import_vllm", lambda: SimpleNamespace(__version__=version))
+    vllm = None if version == "broken" else SimpleNamespace(__version__=version, LLM=None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.delenv("VLLM_NO_USAGE_STATS", raising=False)
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
     monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
 
 
@@ -136,6 +140,7 @@ def pretend_installed(monkeypatch, version, device_type):
 def test_auto_takes_vllm_on_a_gpu_only(monkeypatch, version):
     pretend_installed(monkeypatch, version, "cuda")
     assert pick_sampler("auto", "cuda", 1.0) == "vllm"
+    assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
     assert pick_sampler("torch", "cuda", 1.0) == "torch"
     pretend_installed(monkeypatch, version, "cpu")
     assert pick_sampler("auto", "cpu", 1.0) == "torch"
@@ -146,6 +151,7 @@ def test_auto_takes_vllm_on_a_gpu_only(monkeypatch, version):
     ("version", "build", "device", "temperature", "message"),
     [
         (None, "cuda", "cuda", 1.0, "pip install"),
+        ("broken", "cuda", "cuda", 1.0, "does not load"),
         ("0.31.0", "cuda", "cuda", 1.0, "0.31.0 is not supported"),
         ("0.36.0", "cuda", "cuda", 1.0, "0.36.0 is not supported"),
         ("0.32.0", "cpu", "cuda", 1.0, "does not run on --device cuda"),
@@ -161,3 +167,22 @@ def test_what_stands_in_the_way_of_vllm_is_an_error_or_under_auto_a_notice(
         pick_sampler("vllm", device, temperature)
     assert pick_sampler("auto", device, temperature) == "torch"
     assert message in capsys.readouterr().out
+
+
+def test_an_adapter_too_small_for_bfloat16_still_reaches_vllm(model_folder):
+    policy = Policy(model_folder("llama", hidden_size=128), dtype="bfloat16", lora_rank=4)
+
+    def flat(weights):
+        return torch.cat([w.float().flatten() for name, w in weights if "proj" in name])
+
+    start = flat(policy.merged_weights())
+    assert torch.equal(flat(vllm_sampler.rounded_weights(policy)), start)
+    nudge(policy.weights().values(), 2e-4)
+    change = flat(policy.merged_weights()) - start
+
+    def share_of_the_change(weights):
+        return float((weights - start) @ change / (change @ change))
+
+    assert share_of_the_change((start + change).bfloat16().float()) < 0.5
+    sent = flat(vllm_sampler.rounded_weights(policy))
+    assert share_of_the_change(sent) == pytest.approx(1, abs=0.1)

@@ -1,6 +1,5 @@
 """A real vLLM engine: on a GPU if there is one, or else its CPU build, which .ci/run installs."""
 
-import gc
 import json
 import random
 import subprocess
@@ -21,17 +20,20 @@ STOPS = frozenset(range(5, VOCABULARY, 16))  # without the config's own end toke
 # Longer than a block of the prefix cache, which has 128 tokens on a CPU.
 PROMPTS = [random.Random(i // 2).choices(range(3, VOCABULARY), k=300) for i in range(8)]
 WIDE = {"hidden_size": 128}  # vLLM has no kernel for heads narrower than 32
-MODELS = {"full, tied": ("llama", 0), "full, untied": ("qwen2", 0), "lora": ("llama", 4)}
+STARTED = []
+MODELS = {"full_tied": ("llama", 0), "full_untied": ("qwen2", 0), "lora": ("llama", 4)}
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def pair(request, model_folder):
+    if DEVICE == "cuda" and STARTED:
+        pytest.skip(f"a process can have one engine on a GPU: run with -k {request.param}")
+    STARTED.append(request.param)
     name, lora_rank = MODELS[request.param]
     policy = Policy(model_folder(name, **WIDE), device=DEVICE, lora_rank=lora_rank)
     sampler = VllmSampler(policy, STOPS, max_context=512)
     yield policy, sampler
     sampler.release()
-    gc.collect()
 
 
 def sample(sampler, prompts=PROMPTS, temperature=0.7, first_seed=0):
@@ -107,7 +109,9 @@ def test_asleep_the_engine_gives_its_memory_back(pair):
     assert torch.cuda.mem_get_info()[0] - free > 0.3 * total
 
 
-@pytest.mark.parametrize(("ranks", "more"), [(1, "--compile"), (2, ""), (2, "--lora-rank 4")])
+@pytest.mark.parametrize(
+    ("ranks", "more"), [(1, "--compile"), (2, ""), (2, "--lora-rank 4 --dtype bfloat16")]
+)
 def test_a_script_trains_with_an_engine_on_each_rank(script, model_folder, tmp_path, ranks, more):
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip("needs two GPUs")
@@ -120,6 +124,6 @@ def test_a_script_trains_with_an_engine_on_each_rank(script, model_folder, tmp_p
         assert "Traceback" not in torchrun(*flags).stderr
     first, second = lines(out / "metrics.jsonl")
     assert first["grad_norm"] > 0
-    assert first["logprob_gap"] < 1e-3 and second["logprob_gap"] < 1e-3
+    assert max(first["logprob_gap"], second["logprob_gap"]) < (0.05 if "bfloat16" in more else 1e-3)
     settings = json.loads((out / "args.json").read_text())
     assert (settings["args"]["sampler"], settings["hardware"]["ranks"]) == ("vllm", ranks)

@@ -1,5 +1,6 @@
 """Environments as a user would write them: plain dicts, and nothing imported from the project."""
 
+import os
 import random
 import sqlite3
 import time
@@ -92,6 +93,12 @@ class DownInTraining(Coin):
     def reset(self, task, *, seed):
         assert not task.startswith("train"), "no server"
         return super().reset(task, seed=seed)
+
+
+class DownOnOneRank(Coin):
+    def __init__(self):
+        assert os.environ["RANK"] == "0", "no server"
+        super().__init__()
 
 
 class OldFashioned(Coin):

@@ -1,0 +1,58 @@
+"""That benchmarks/speed.py compares like with like. Nothing here depends on a time."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+
+import cope
+from benchmarks import speed
+from benchmarks.speed_parts import loss, measure
+from benchmarks.speed_parts.our_step import count_work, our_step
+
+needs_trl = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
+TRL = {"attention": "sdpa", "micro_batch": 2}
+
+
+@pytest.fixture
+def args(model_folder):
+    return cope.Args(
+        aux="none", tasks_per_update=2, group_size=6, minibatches=1, kl_coef=0, entropy_coef=0,
+        max_turns=2, max_reply_tokens=4, model=model_folder("llama"), device="cpu", dtype="float32",
+    )  # fmt: skip
+
+
+def test_contenders_take_turns_and_report_medians():
+    order, figures = [], iter([9, 1, 2, 5, 3, 7])
+
+    def contender(name):
+        return lambda: lambda: order.append(name) or {"seconds": next(figures)}
+
+    medians = measure.alternate({name: contender(name) for name in "ab"}, 3, "cpu")
+    assert order == list("ababab")
+    assert [medians["a"][key] for key in ("seconds", "fastest", "slowest")] == [3, 2, 9]
+
+
+def test_the_work_is_counted_in_distinct_tokens(args):
+    played = []
+    our_step(args, played)()
+    rows = [episode.history()[:-1] for group in played for episode in group]
+    prefixes = {tuple(row[:n]) for row in rows for n in range(1, len(row) + 1)}
+    work = count_work(played)
+    assert (work["tokens"], work["pairs"]) == (len(prefixes), sum(map(len, prefixes)))
+    assert work["sampled"] == 2 * 6 * 2 * 4
+
+
+def test_the_fused_and_the_eager_loss_are_the_same_loss(args, monkeypatch):
+    monkeypatch.setattr(loss, "VOCABULARY", 500)
+    assert loss.fused(args)()["loss"] == pytest.approx(loss.eager(args)()["loss"], rel=1e-5)
+
+
+@needs_trl
+@pytest.mark.slow
+def test_trl_finds_our_gradient_on_our_tokens_and_another_loss_is_refused(args):
+    figures, ratios = speed.step_part(args, 1, TRL)
+    assert figures["trl"]["grad_norm"] == pytest.approx(figures["ours"]["grad_norm"], rel=1e-3)
+    assert ratios["grpo_step"] == figures["trl"]["seconds"] / figures["ours"]["seconds"]
+    with pytest.raises(speed.UserError, match="other work"):
+        speed.step_part(replace(args, entropy_coef=1), 1, TRL)
