@@ -110,13 +110,20 @@ def test_asleep_the_engine_gives_its_memory_back(pair):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "more"), [(1, "--compile"), (2, ""), (2, "--lora-rank 4 --dtype bfloat16")]
+    ("ranks", "more"),
+    [
+        (1, "--preset laptop --env webshop --max-turns 2 --lr 1e-5 --compile"),
+        (2, ""),
+        (2, "--lora-rank 4 --dtype bfloat16"),
+    ],
 )
 def test_a_script_trains_with_an_engine_on_each_rank(script, model_folder, tmp_path, ranks, more):
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip("needs two GPUs")
     out = tmp_path / "run"
-    flags = [script.module.__file__, *script.flags, "--model", model_folder("llama", **WIDE)]
+    flags = [script.module.__file__, *script.flags]
+    if "--preset" not in more:  # which brings a pretrained model
+        flags += ["--model", model_folder("llama", **WIDE)]
     flags += ["--sampler", "vllm", "--device", DEVICE, "--out", out, *more.split()]
     if ranks == 1:
         subprocess.run([sys.executable, *flags], cwd=ROOT, check=True)
