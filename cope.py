@@ -665,7 +665,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     reference = policy.reference() if args.kl_coef else None  # before a checkpoint is restored
     weights = policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-    sampler = load_sampler(policy, chat.stop_ids, args)
+    sampler = load_sampler(policy, chat.stop_ids, args)  # while Adam's state is still empty
     run.begin(start, policy, optimizer)  # restores a checkpoint
     sampler.sync(policy)
     play = partial(rollout, envs, sampler, chat, args)
