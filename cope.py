@@ -352,6 +352,7 @@ def rollout(
     sampler.release()
     for episode in episodes:
         episode.end = episode.end or "turn_limit"
+    envs.grade(episodes)
     episodes = gather(episodes)  # under torchrun, each rank has played its share
     return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
 

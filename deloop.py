@@ -385,6 +385,7 @@ def rollout(
     sampler.release()
     for episode in episodes:
         episode.end = episode.end or "turn_limit"
+    envs.grade(episodes)
     return gather(episodes)  # under torchrun, each rank has played its share
 
 

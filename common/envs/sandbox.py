@@ -1,21 +1,25 @@
 """Outside code runs in a process with limits on its time, memory and output.
 
 That contains accidents. It is no wall against an attacker: the process has the user's rights, and
-so can reach their files and the network.
+so can reach their files and the network. Only `run_command` does more, where bubblewrap works.
 """
 
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import weakref
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 MEMORY, FILE_SIZE, ANSWER_SIZE, CPU_SECONDS = 2**30, 2**24, 2**20, 300
 
@@ -39,9 +43,13 @@ for name, *arguments in map(json.loads, requests):
 """
 
 
-def destroy(process: subprocess.Popen[bytes], folder: tempfile.TemporaryDirectory[str]) -> None:
+def kill_group(leader: int) -> None:
     with suppress(ProcessLookupError, PermissionError):  # it has ended already
-        os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
+        os.killpg(leader, signal.SIGKILL)  # with whatever it has started
+
+
+def destroy(process: subprocess.Popen[bytes], folder: tempfile.TemporaryDirectory[str]) -> None:
+    kill_group(process.pid)
     with suppress(BrokenPipeError), process:  # closes the pipes, and waits
         pass
     folder.cleanup()
@@ -91,3 +99,82 @@ class Sandbox:
             if len(line := line + piece) > ANSWER_SIZE:
                 raise RuntimeError(f"the sandboxed code answered with over {ANSWER_SIZE:,} bytes")
         return line
+
+
+SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /etc /nix/store".split()
+CORES = threading.Semaphore(os.cpu_count() or 1)  # or a crowd of commands would all time out
+
+
+class Result(NamedTuple):
+    output: str
+    code: int  # the exit status
+    timed_out: bool = False
+
+
+def bubblewrap(visible: Sequence[str]) -> list[str]:
+    """Starts a command with no network, no other processes, and only `visible` files, read-only."""
+    walls = "--unshare-all --cap-drop ALL --die-with-parent --proc /proc --dev /dev --tmpfs /tmp"
+    binds = [word for path in visible for word in ("--ro-bind-try", path, path)]
+    return [shutil.which("bwrap") or "bwrap", *walls.split(), *binds]
+
+
+@cache
+def has_bubblewrap() -> bool:
+    """Installed is not enough: containers and some distributions forbid its namespaces."""
+    probe = [*bubblewrap(SYSTEM), "/bin/sh", "-c", "true"]
+    return bool(shutil.which("bwrap")) and not subprocess.run(probe, capture_output=True).returncode
+
+
+def kill_strays(home: Path) -> None:
+    """A daemon leaves its process group. On Linux, the HOME that it inherited gives it away."""
+    for environ in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if b"HOME=" + bytes(home) in environ.read_bytes().split(b"\0"):
+                os.kill(int(environ.parent.name), signal.SIGKILL)
+
+
+def run_command(
+    command: str,
+    folder: Path,
+    *,
+    seconds: float,
+    memory: int = MEMORY,
+    variables: Mapping[str, str] = {},
+    visible: Sequence[str] = (),
+) -> Result:
+    """Runs a shell command in `folder`, and then ends whatever it has started.
+
+    Under bubblewrap it can write only there, and reads only the system's folders and `visible`.
+    """
+    limits = f"ulimit -c 0 -f {FILE_SIZE // 1024} -t {int(seconds) + 60}"  # -t: if we are killed
+    limits += f" -v {memory // 1024}" * (sys.platform == "linux")
+    words, walled = ["bash", "--norc", "-c", f"{limits}\n{command}"], has_bubblewrap()
+    if walled:
+        own = ["--bind", str(folder), str(folder), "--chdir", str(folder)]
+        words = [*bubblewrap([*SYSTEM, *visible]), *own, *words]
+    # The output goes to a file, so the limit on files stops a flood.
+    with CORES, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        home = "/tmp" if walled else scratch
+        env = {"PATH": os.defpath, "HOME": home, "TMPDIR": home, "LC_ALL": "C.UTF-8", **variables}
+        with tempfile.TemporaryFile() as output:
+            process = subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=env,
+                start_new_session=True,
+            )
+            timer, began = threading.Timer(seconds, kill_group, [process.pid]), time.monotonic()
+            try:
+                timer.start()
+                code = process.wait()
+            finally:
+                timer.cancel()
+                kill_group(process.pid)
+                if not walled:
+                    kill_strays(Path(scratch))
+            output.seek(0)
+            text = output.read().decode(errors="replace")
+    return Result(text, code, timed_out=code < 0 and time.monotonic() - began >= seconds)

@@ -1,0 +1,55 @@
+"""Checks SWE tasks on this machine: each must fail as it is, and pass with its own fix.
+
+python benchmarks/swe_gold.py --data rows.jsonl --tasks 20
+"""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import tyro
+
+from common import UserError, plain_errors
+from common.envs import env_factory
+from common.envs.swe.grading import grade
+from common.errors import summary
+from common.run.view import printable
+
+
+def problem(source: Any, name: str) -> str | None:
+    task = source.task(name)
+    for patch, expected in (("", False), (task.patch, True)):
+        with closing(source.open(name, grading=True)) as tree:
+            verdict, log = grade(task, patch.encode(), tree)
+        if verdict != expected:
+            return f"{'resolved without' if verdict else 'unresolved with'} its fix\n{log[-1500:]}"
+    return None
+
+
+@plain_errors()
+def main(data: str | None = None, env_args: str = "{}", tasks: int = 10) -> None:
+    """Grades tasks with no patch, and with their gold patch.
+
+    Args:
+        data: rows, as for --env swe; without them, the built-in tasks
+        env_args: as for --env swe
+        tasks: how many to check, test tasks first
+    """
+    env: Any = env_factory("swe", data=data, env_args=env_args)()
+    names, failed = [name for s in ("test", "dev", "train") for name in env.tasks(s)][:tasks], 0
+    for name in names:
+        try:
+            found = problem(env.source, name)
+        except RuntimeError as error:
+            found = summary(error)
+        print(printable(f"{name}: {found or 'ok'}"))
+        failed += found is not None
+    if failed:
+        raise UserError(f"{failed} of {len(names)} tasks cannot be graded here")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

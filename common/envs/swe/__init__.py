@@ -1,0 +1,115 @@
+"""Fixing a bug in a repository, graded as in SWE-bench (Jimenez et al., 2024)."""
+
+import os
+import random
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+from ...errors import UserError
+from ...records import Action, Step
+from ..sandbox import has_bubblewrap
+from . import generated, tools
+from .grading import diff, grade, without_tests
+from .official import Official
+from .trees import Refused
+
+load_official = cache(Official)  # one copy serves all instances
+
+
+@cache
+def check_machine() -> None:
+    if missing := [program for program in ("git", "bash") if not shutil.which(program)]:
+        raise UserError(f"--env swe needs {' and '.join(missing)}")
+    if not has_bubblewrap():
+        print(
+            "warning: bubblewrap is missing or forbidden here, so code that the model writes can "
+            "reach your files and the network. See docs/swe.md."
+        )
+
+
+class SWE:
+    """`data` is a file of rows, or a folder of such files; docs/swe.md has the rest."""
+
+    def __init__(
+        self,
+        data: str | None = None,
+        checkouts: str | None = None,
+        python: str = sys.executable,
+        test_seconds: float = 900,
+        memory_gb: float = 4,
+        docker_args: Sequence[str] = ("--network=none", "--pids-limit=2048"),
+    ) -> None:
+        self.source: generated.Generated | Official
+        if data is None:
+            if checkouts:
+                raise UserError("--env-args: checkouts goes with the rows of --data")
+            self.source = generated.Generated()
+            self.demonstrate = self.demonstration  # real tasks have no demonstrator
+        else:
+            if not (found := shutil.which(os.path.expanduser(python))):
+                raise UserError(f"--env-args: there is no python at {python}")
+            if not (test_seconds > 0 and memory_gb > 0):
+                raise UserError("--env-args: test_seconds and memory_gb must be above 0")
+            options = os.path.abspath(found), test_seconds, memory_gb, tuple(docker_args)
+            self.source = load_official(Path(data).expanduser(), checkouts, *options)
+        if data is None or checkouts:
+            check_machine()
+        self.description = self.source.description
+        self.tools: tools.Tools | None = None
+
+    def tasks(self, split: str) -> list[str]:
+        return self.source.tasks(split)
+
+    def reset(self, task: str, *, seed: int) -> Step:
+        self.close()
+        self.name, self.task = task, self.source.task(task)
+        self.tools = tools.Tools(self.task, self.source.open(task, grading=False))
+        self.calls: list[str] = []
+        messages = [
+            {"role": "system", "content": self.source.system},
+            {"role": "user", "content": self.task.issue},
+        ]
+        return Step(messages=messages, facts={"category": self.task.category})
+
+    def parse(self, text: str) -> Action | None:
+        return tools.parse(text)
+
+    def step(self, action: Action | None) -> Step:
+        assert self.tools
+        if action and action.key.partition(" ")[0] == "submit":
+            return self.grade()
+        try:
+            if action is None:
+                raise Refused("the reply holds no call")
+            text, valid = self.tools.call(action.key), True
+            self.calls.append(action.key)
+        except Refused as refusal:
+            text, valid = f"Error: {refusal}.", False
+        except (FileExistsError, NotADirectoryError, PermissionError) as error:  # the path's fault
+            text, valid = f"Error: {error.strerror}.", False
+        return Step(messages=[{"role": "user", "content": text}], valid=valid)
+
+    def grade(self) -> Step:
+        assert self.tools
+        changes = self.tools.changes
+        self.close()
+        with closing(self.source.open(self.name, grading=True)) as fresh:
+            success, log = grade(self.task, diff(without_tests(changes, self.task)), fresh)
+        feedback = {"patch": diff(changes).decode(errors="replace"), "tests": tools.shortened(log)}
+        return Step(
+            messages=[], reward=float(success), done=True, success=success, feedback=feedback
+        )
+
+    def demonstration(self, rng: random.Random, skill: float) -> str:
+        assert self.tools
+        edited = {path: new for path, (_, new) in self.tools.changes.items()}
+        return generated.demonstrate(self.name, self.calls, edited, rng, skill)
+
+    def close(self) -> None:
+        if self.tools:
+            self.tools.tree.close()
+        self.tools = None

@@ -1,0 +1,108 @@
+"""The agent's tools: how a reply names one, and what it does to a work tree."""
+
+import re
+import shlex
+
+from ...records import Action
+from ..parsing import find_action
+from .grading import Task, lines_of, run_tests
+from .trees import Refused, Tree
+
+CALL = re.compile(r"^[ \t`]*((list|read|search|edit|test|submit)(?:[ \t]([^\n\0]*))?)[`\r]*$", re.M)
+FENCED = re.compile(r"\s*```[^\n]*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
+BARE = re.compile(r"(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
+PLACE = re.compile(r"(\S+)(?: (\d{1,9})(?:-(\d{1,9}))?)?")  # FILE, FILE 3 or FILE 3-5
+PLAIN = re.compile(r"(?!(.*/)?\.git(/|$))[\w./+@-]+", re.IGNORECASE)  # what a diff can name
+WINDOW, MAX_RESULT, MAX_CALL = 100, 8000, 2000  # lines of a read; characters
+
+
+def parse(text: str) -> Action | None:
+    """A call is a line of its own. An edit's new lines follow it, in a code fence or to the end."""
+    if not (found := find_action(CALL, text)):
+        return None
+    tool, argument = found[2], (found[3] or "").strip(" \t\r`")
+    key = f"{tool} {argument if tool == 'search' else ' '.join(argument.split())}".strip()
+    start, stop = found.span(1)
+    if tool == "edit":
+        at = found.end() + 1
+        body = FENCED.match(text, at) or BARE.match(text, min(at, len(text)))
+        if body and (new := body[1].replace("\r\n", "\n").rstrip()):
+            key, stop = f"{key}\n{new}", body.start(1) + len(body[1].rstrip())
+    return Action(key=key, span=(start, stop))
+
+
+def shortened(text: str) -> str:
+    half = MAX_RESULT // 2
+    return text if len(text) <= MAX_RESULT else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+class Tools:
+    """`changes` holds each edited file as it first was and as it is. Only edits make the patch."""
+
+    def __init__(self, task: Task, tree: Tree) -> None:
+        self.task, self.tree = task, tree
+        self.changes: dict[str, tuple[bytes | None, bytes]] = {}
+
+    def call(self, key: str) -> str:
+        head, _, body = key.partition("\n")
+        tool, _, argument = head.partition(" ")
+        if len(head) > MAX_CALL:
+            raise Refused(f"a call's first line may have {MAX_CALL:,} characters")
+        result = self.edit(argument, body) if tool == "edit" else getattr(self, tool)(argument)
+        return shortened(result.rstrip()) or "Nothing."
+
+    def place(self, argument: str) -> tuple[str, int | None, int | None]:
+        if not (found := PLACE.fullmatch(argument)):
+            raise Refused("give a file, and then a line such as 3 or 3-5")
+        first, last = (int(number) if number else None for number in found.groups()[1:])
+        return self.tree.resolve(found[1]), first, last
+
+    def list(self, folder: str) -> str:
+        path = shlex.quote(self.tree.resolve(folder or "."))
+        result = self.tree.run(f"ls -1Ap -- {path}", 60)
+        if result.code:
+            raise Refused(f"there is no {folder}")
+        return result.output
+
+    def search(self, text: str) -> str:
+        if not text:
+            raise Refused("give the text to search for")
+        found = f"grep -rnIF -e {shlex.quote(text)} . | cut -c3-300 | sort -t: -k1,1 -k2,2n"
+        return self.tree.run(found, 60).output
+
+    def read(self, argument: str) -> str:
+        path, first, last = self.place(argument)
+        if (content := self.tree.read(path)) is None:
+            raise Refused(f"there is no {path}")
+        lines, start = lines_of(content), max(first or 1, 1)
+        stop = min(last or len(lines), start + WINDOW - 1, len(lines))
+        shown = [
+            f"{i} {lines[i - 1].decode(errors='replace')}".rstrip() for i in range(start, stop + 1)
+        ]
+        return "\n".join(shown + [f"({len(lines)} lines in all)"] * (len(shown) < len(lines)))
+
+    def edit(self, argument: str, body: str) -> str:
+        path, first, last = self.place(argument)
+        if not PLAIN.fullmatch(path) or len(path.encode()) > 255:
+            raise Refused(f"{path} cannot be edited")
+        old = self.tree.read(path)
+        lines = lines_of(old or b"")
+        if first is None or not 1 <= first <= min(last or first, len(lines) + 1):
+            raise Refused(f"give a line from 1 to {len(lines) + 1}")
+        ending = b"\r\n" if lines and lines[0].endswith(b"\r\n") else b"\n"
+        if first > len(lines) > 0 and not lines[-1].endswith(b"\n"):
+            lines[-1] += ending
+        count = len(lines)
+        new = [line + ending for line in body.encode().split(b"\n") if body]
+        lines[first - 1 : last or first] = new
+        self.tree.write(path, content := b"".join(lines))
+        self.changes[path] = self.changes[path][0] if path in self.changes else old, content
+        return "Edited." + f" It now has {len(lines)} lines." * (len(lines) != count)
+
+    def test(self, argument: str) -> str:
+        for name in argument.split():
+            if name.startswith(("-", "@")):
+                raise Refused("test takes the names of tests, and no options")
+            self.tree.resolve(name.partition("::")[0])
+        command = f"{self.task.test_command} {shlex.join(argument.split())}"
+        return run_tests(self.tree, command, self.task.seconds)

@@ -1,0 +1,155 @@
+"""A work tree: a repository's files, and a shell among them. Here, or in a Docker container."""
+
+import base64
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from ..sandbox import FILE_SIZE, MEMORY, Result, run_command
+
+MAX_FILE = 2_000_000  # bytes, to read or edit
+QUIET = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
+
+
+class Refused(Exception):
+    """The agent's own mistake, which it is told about."""
+
+
+class Tree(Protocol):
+    def resolve(self, path: str) -> str:
+        """From the root, after links. Refuses a path that leads out of the tree."""
+
+    def read(self, path: str) -> bytes | None:
+        """None if there is nothing. Refuses what is not a plain file of up to MAX_FILE bytes."""
+
+    def write(self, path: str, content: bytes) -> None: ...
+
+    def run(self, command: str, seconds: float) -> Result: ...
+
+    def close(self) -> None: ...
+
+
+def inside(root: str, real: str, path: str) -> str:
+    if not PurePosixPath(real).is_relative_to(root):
+        raise Refused(f"{path} is outside the repository")
+    return str(PurePosixPath(real).relative_to(root))
+
+
+def unreadable(path: str) -> Refused:
+    return Refused(f"{path} is not a file of at most {MAX_FILE:,} bytes")
+
+
+@cache
+def prefixes(python: str) -> list[str]:
+    """The folders that an interpreter needs."""
+    code = "import sys; print(sys.prefix); print(sys.base_prefix)"
+    return subprocess.check_output([python, "-I", "-c", code], text=True).splitlines()
+
+
+class Folder:
+    """An empty folder on this machine, in which `python` is the given interpreter."""
+
+    def __init__(self, python: str, memory: int = MEMORY) -> None:
+        self.python, self.memory = python, memory
+        self.temporary = tempfile.TemporaryDirectory(prefix="swe-", ignore_cleanup_errors=True)
+        self.root = Path(self.temporary.name).resolve()
+
+    def resolve(self, path: str) -> str:
+        return inside(str(self.root), os.path.realpath(self.root / path), path)
+
+    def read(self, path: str) -> bytes | None:
+        file = self.root / path
+        if not os.path.lexists(file):
+            return None
+        if not file.is_file() or file.stat().st_size > MAX_FILE:
+            raise unreadable(path)
+        return file.read_bytes()
+
+    def write(self, path: str, content: bytes) -> None:
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_bytes(content)
+
+    def run(self, command: str, seconds: float) -> Result:
+        variables = QUIET | {
+            "PATH": f"{Path(self.python).parent}:/usr/local/bin:{os.defpath}",
+            "PYTHONPATH": f"{self.root}:{self.root}/src",  # ahead of an installed copy
+            "GIT_CEILING_DIRECTORIES": str(self.root.parent),
+        }
+        result = run_command(
+            f'python() {{ {shlex.quote(self.python)} "$@"; }}\n{command}',
+            self.root,
+            seconds=seconds,
+            memory=self.memory,
+            variables=variables,
+            visible=prefixes(self.python),
+        )
+        return result._replace(output=result.output.replace(str(self.root), "."))  # no random name
+
+    def close(self) -> None:
+        self.temporary.cleanup()
+
+
+class Container:
+    """A task's own image, through mini-swe-agent."""
+
+    root = "/testbed"
+
+    def __init__(self, image: str, docker_args: Sequence[str]) -> None:
+        os.environ.setdefault("MSWEA_SILENT_STARTUP", "1")
+        from minisweagent.environments.docker import DockerEnvironment  # an extra
+
+        try:
+            self.docker = DockerEnvironment(
+                image=image,
+                cwd=self.root,
+                interpreter=["bash", "-c"],
+                env=QUIET | {"BASH_ENV": "/root/.bashrc"},  # where an image activates its Python
+                run_args=["--rm", *docker_args],
+                pull_timeout=1800,
+                container_timeout="12h",
+            )
+        except subprocess.CalledProcessError as error:
+            raise RuntimeError(f"Docker cannot start {image}: {error.stderr}") from error
+
+    def run(self, command: str, seconds: float = 60) -> Result:
+        # mini-swe-agent's own timeout ends only Docker's client, and it keeps any amount of output.
+        limited = f"ulimit -f {FILE_SIZE // 1024}; timeout -k 5 {seconds:g} bash -c"
+        script = (
+            f'out=$(mktemp); ({limited} {shlex.quote(command)}) >"$out" 2>&1 </dev/null; '
+            'echo "exit status $?"; cat "$out"; rm -f "$out"'
+        )
+        answer = self.docker.execute({"command": script}, timeout=int(seconds) + 60)
+        _, found, rest = answer["output"].partition("exit status ")
+        if answer["returncode"] or not found:
+            raise RuntimeError(f"the container failed: {answer['output'] or answer['returncode']}")
+        code, _, output = rest.partition("\n")
+        return Result(output, int(code), timed_out=code == "124")
+
+    def resolve(self, path: str) -> str:
+        return inside(self.root, self.run(f"realpath -m -- {shlex.quote(path)}").output[:-1], path)
+
+    def read(self, path: str) -> bytes | None:
+        file = shlex.quote(path)
+        small = f"[ -f {file} ] && [ $(wc -c <{file}) -le {MAX_FILE} ]"
+        result = self.run(f"[ -e {file} ] || exit 9; {small} && base64 <{file}")
+        if result.code not in (0, 9):
+            raise unreadable(path)
+        return None if result.code else base64.b64decode(result.output)
+
+    def write(self, path: str, content: bytes) -> None:
+        file, folder = shlex.quote(path), shlex.quote(str(PurePosixPath(path).parent))
+        commands = [f"mkdir -p -- {folder} && : >{file}"]
+        for start in range(0, len(content), 60_000):  # a command's length is limited
+            piece = base64.b64encode(content[start : start + 60_000]).decode()
+            commands.append(f"echo {piece} | base64 -d >>{file}")
+        if any(self.run(command).code for command in commands):
+            raise Refused(f"cannot write {path}")
+
+    def close(self) -> None:
+        self.docker.cleanup()
+        self.docker.container_id = None  # or it would be stopped again when it is collected
