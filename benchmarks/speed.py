@@ -27,6 +27,7 @@ from rich.table import Table
 
 import cope
 import deloop
+import roft
 from benchmarks.speed_parts import loss, mining
 from benchmarks.speed_parts.measure import Contender, Figures, alternate, measure
 from benchmarks.speed_parts.our_step import Groups, count_work, matmul_floor, our_step
@@ -35,7 +36,7 @@ from common import UserError, plain_errors, use_compiler
 from common.model.loading import pick_device, pick_dtype
 from common.run.folder import provenance
 
-Part = Literal["loss", "scaling", "step", "dpo", "mining"]
+Part = Literal["loss", "scaling", "step", "dpo", "sft", "mining"]
 Results = tuple[dict[str, Figures], Figures]  # each contender's figures, and the ratios
 
 
@@ -89,6 +90,25 @@ def dpo_part(grpo: cope.Args, rounds: int, trl_options: dict[str, Any]) -> Resul
     return figures, {
         "dpo_step": figures["trl"]["seconds"] / figures["ours"]["seconds"],
         "dpo_memory": figures["trl"]["peak_gb"] / figures["ours"]["peak_gb"],
+    }
+
+
+def sft_part(grpo: cope.Args, rounds: int, trl_options: dict[str, Any]) -> Results:
+    from benchmarks.speed_parts import sft_step  # imports TRL
+
+    names = ("model", "device", "dtype", "micro_batch_tokens")
+    args = roft.Args(**{name: getattr(grpo, name) for name in names})
+    sft_step.our_step(args)()  # compiles
+    ours, trl = partial(sft_step.our_step, args), partial(sft_step.trl_step, args, **trl_options)
+    figures = alternate({"ours": ours, "trl": trl}, rounds, args.device)
+    for key in ("loss", "grad_norm"):
+        both = figures["ours"][key], figures["trl"][key]
+        print(f"{key}: ours {both[0]:.6f}, TRL's {both[1]:.6f}")
+        if not math.isclose(*both, rel_tol=0.001 if args.dtype == "float32" else 0.1):
+            raise UserError(f"TRL did other work than we did: {key} is {both}")
+    return figures, {
+        "sft_step": figures["trl"]["seconds"] / figures["ours"]["seconds"],
+        "sft_memory": figures["trl"]["peak_gb"] / figures["ours"]["peak_gb"],
     }
 
 
@@ -152,18 +172,18 @@ def main(
         json_file: where to write the ratios and all figures, after each part
         parts: which measurements to make
         rounds: turns that each contender takes
-        model: of the step, dpo and scaling parts
+        model: of the step, dpo, sft and scaling parts
         device: cuda if there is one, else cpu
         dtype: of both sides: bfloat16 where the hardware has it
         micro_batch_tokens: ours: 2,048 on a CPU, but 1,280 for dpo, and 16,384 on a GPU
-        trl_micro_batch: episodes or pairs in TRL's: 1 on a CPU and 32 on a GPU
+        trl_micro_batch: episodes, pairs or targets in TRL's: 1 on a CPU and 32 on a GPU
         trl_attention: in TRL's update: eager for bfloat16 on a CPU, else sdpa
     """
     if rounds < 1:
         raise UserError(f"--rounds must be 1 or more, got {rounds}")
-    uses_trl = {"step", "dpo"} & set(parts)
+    uses_trl = {"step", "dpo", "sft"} & set(parts)
     if uses_trl and not find_spec("trl"):
-        raise UserError("the step and dpo parts need TRL: pip install trl==1.20.0")
+        raise UserError("the step, dpo and sft parts need TRL: pip install trl==1.20.0")
     if json_file and not json_file.absolute().parent.is_dir():
         raise UserError(f"--json: there is no folder {json_file.parent}")
     device = pick_device(device)
@@ -200,6 +220,7 @@ def main(
     run: dict[str, Any] = {
         "step": partial(step_part, trl_options=trl_options),
         "dpo": partial(dpo_part, trl_options=trl_options),
+        "sft": partial(sft_part, trl_options=trl_options),
         "mining": mining_part,
         "loss": loss_part,
         "scaling": scaling_part,

@@ -187,6 +187,7 @@ def everything(out):
     return {
         "metrics": [{k: v for k, v in row.items() if "seconds" not in k} for row in metrics],
         "episodes": lines(out / "episodes.jsonl"),
+        "retrospections": [row for file in out.glob("retrospections.*") for row in lines(file)],
         "eval": json.loads((out / "eval.json").read_text()),
         "weights": (out / "model" / "model.safetensors").read_bytes(),
     }

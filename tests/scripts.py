@@ -9,6 +9,7 @@ from helpers import WORLDS, random_samples
 
 import cope
 import deloop
+import roft
 import trca
 
 
@@ -72,6 +73,19 @@ def deloop_backward(samples, policy, reference, micro_batch_tokens=10_000):
     return deloop.accumulate(pairs, policy, reference or policy.reference(), args)
 
 
+def roft_backward(samples, policy, reference, micro_batch_tokens=10_000):
+    targets = [
+        roft.Target(
+            prompt_ids=sample.prompt_ids,
+            ids=sample.ids,
+            weights=[1.0 + j % 2 for j in range(len(sample.ids))],
+            old_logprobs=[-6.0] * len(sample.ids),
+        )
+        for sample in samples
+    ]
+    return roft.accumulate(targets, policy, roft.Args(micro_batch_tokens=micro_batch_tokens))
+
+
 QUICK = [
     *("--env", f"{WORLDS}:Coin"),
     *"--eval-tasks 4 --max-reply-tokens 6 --updates 2 --lr 1e-2 --warm-start 0".split(),
@@ -82,10 +96,14 @@ PAIRS = [
     *("--env", f"{WORLDS}:Echo"),
     *"--mine-episodes 10 --pairs-per-update 3 --lora-rank 0 --history-tokens 30".split(),
 ]
+# A random model needs about this many tokens to come upon the end of a turn.
+ATTEMPTS = "--tasks-per-update 3 --max-retrospection-tokens 120 --collapse-tokens 0".split()
+FROZEN = "--mode frozen-writer --weighting attention"
 SCRIPTS = {
     "cope": Script(cope, [*QUICK, *GROUPS], cope_backward),
     "trca": Script(trca, [*QUICK, *GROUPS], trca_backward),
     "deloop": Script(deloop, [*QUICK, *PAIRS], deloop_backward, "Echo", "--loss kto"),
+    "roft": Script(roft, [*QUICK, *ATTEMPTS], roft_backward, other_way=FROZEN),
 }
 
 # For a dear test of common/, which any script would drive alike.

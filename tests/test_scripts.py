@@ -13,8 +13,11 @@ OWN = {
     "__all__", "Args", "PRESETS", "Target", "build_targets", "token_loss", "token_columns",
     "accumulate", "learn", "diagnose", "starting_model", "train", "main",
 }  # fmt: skip
-# DeLoop has no groups, and compresses the history.
-ALSO_OWN = {"deloop": {"SMALL", "rollout", "usable", "rollout_metrics", "evaluate", "marks"}}
+# DeLoop has no groups, and compresses the history. ROFT has no groups in training.
+ALSO_OWN = {
+    "deloop": {"SMALL", "rollout", "usable", "rollout_metrics", "evaluate", "marks"},
+    "roft": {"SMALL", "rollout_metrics", "evaluate"},
+}
 
 
 def definitions(module):

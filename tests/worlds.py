@@ -72,6 +72,17 @@ class Hopeless(Coin):
         return says("no", done=True, reward=0.5)
 
 
+class Graded(Doors):
+    """Of every three tasks, one is never won, one always, and one by the toss of a coin."""
+
+    def reset(self, task, *, seed):
+        self.kind = int(task.partition("-")[2]) % 3
+        return says(task)
+
+    def step(self, action):
+        return says("end", done=True, reward=[0, 1, len(action["key"]) % 2][self.kind])
+
+
 class Faulty(Coin):
     """Goes wrong in one way, on the replies whose length is a multiple of `every`."""
 

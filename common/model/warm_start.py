@@ -18,7 +18,7 @@ from tqdm import tqdm
 from ..envs.pool import Environments
 from ..errors import UserError
 from ..ranks import gather, share
-from ..records import Episode, Reply, Sample
+from ..records import Episode, Message, Reply, Sample
 from ..seeds import stable_seed
 from .cache import cached
 from .chat import Chat
@@ -26,6 +26,7 @@ from .loading import load_chat, origin
 from .muon import Float32Muon
 from .policy import Policy
 from .tiny import build_tiny
+from .torch_sampler import TorchSampler
 
 RECIPE = 1  # part of the cache key: raise it when a change here changes the weights
 MAX_DEMONSTRATIONS = 4_000  # a longer warm start goes through them again
@@ -83,6 +84,19 @@ def copy_drill(rng: random.Random, words: Sequence[int]) -> list[Sample]:
     return samples
 
 
+def own_answers(policy: Policy, chat: Chat, prompts: list[list[int]], seed: int) -> list[Sample]:
+    """What the model says now. Learning that too keeps it from answering all with an action."""
+    sampler, answers = TorchSampler(policy, chat.stop_ids), []
+    for first in tqdm(range(0, len(prompts), AT_ONCE), "its own words", leave=False):
+        some = share(prompts[first : first + AT_ONCE])
+        seeds = [stable_seed(seed, "own words", *prompt) for prompt in some]
+        replies = sampler.sample(some, seeds=seeds, temperature=0.7, max_tokens=48)
+        answers += gather(
+            [Sample(prompt_ids=p, ids=r.ids) for p, r in zip(some, replies, strict=True)]
+        )
+    return answers
+
+
 class WarmStart:
     """Gathers `episodes` from the demonstrator, which `train` then clones.
 
@@ -111,8 +125,13 @@ class WarmStart:
         if self.steps and not self.episodes:
             raise UserError(f"no demonstration's first turn fits --max-context {args.max_context}")
 
-    def train(self, extra: Sequence[Sequence[Sample]]) -> str:
-        """The warm model's folder. `extra[i]` is learnt together with `episodes[i]`."""
+    def train(
+        self, extra: Sequence[Sequence[Sample]], questions: Sequence[list[Message]] = ()
+    ) -> str:
+        """The warm model's folder. `extra[i]` is learnt together with `episodes[i]`.
+
+        A pretrained model also rehearses its own answers to `questions`, spread over the steps.
+        """
         if not self.steps:
             return self.model
         args = self.args
@@ -128,15 +147,19 @@ class WarmStart:
         # a page and copy from it, so it trains all its weights, with Muon and the copy drill.
         new = origin(self.model) == ["tiny"]
         rank = 0 if new else args.lora_rank
+        asked = [] if new else [self.chat.prompt([], question) for question in questions]
 
         def make(folder: Path) -> None:
             policy = Policy.from_args(self.model, replace(args, lora_rank=rank))
+            answers = own_answers(policy, self.chat, asked, args.seed) if asked else []
+            for i, answer in enumerate(answers):
+                examples[i * len(examples) // len(answers)].append(answer)
             self.clone(policy, examples, new)
             policy.save(folder, self.chat)
 
         files = sorted((f.name, f.stat().st_mtime_ns) for f in Path(self.model).glob("*"))
         settings = (self.steps, args.warm_batch, args.warm_lr, args.seed, args.dtype, rank)
-        folder = cached("warm", (RECIPE, self.model, files, settings, examples), make)
+        folder = cached("warm", (RECIPE, self.model, files, settings, examples, *asked), make)
         gc.collect()  # a compiled or sharded model refers to itself, and would linger
         print(f"Warm start: {folder} (reuse it with --model PATH --warm-start 0)")
         return folder

@@ -1,0 +1,59 @@
+"""Where a model looks. `output_attentions` would keep a [T, T] matrix for each head and layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from ..errors import UserError
+from ..records import Sample
+from .network import Network
+
+WATCHED, BLOCK = "watched", 256
+
+
+def watched(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kw: Any) -> Any:
+    """Causal attention, in blocks of queries, that hands on the weights of the last positions."""
+    length, window, cap = query.size(2), kw.get("sliding_window"), kw.get("softcap")
+    key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+    places, out, kept = torch.arange(length, device=query.device), [], []
+    for rows in places.split(BLOCK):
+        scores = (query[:, :, rows] @ key.mT).float() * kw["scaling"]  # [1, H, BLOCK, T]
+        scores = cap * torch.tanh(scores / cap) if cap else scores
+        back = rows[:, None] - places
+        weights = scores.masked_fill((back < 0) | (back >= (window or length)), -torch.inf)
+        weights = weights.softmax(dim=-1)
+        out.append(weights.to(value.dtype) @ value)
+        kept.append(weights[0][:, rows >= kw["watch_from"]].mean(dim=0))
+    kw["watch"](bool(window), torch.cat(kept))
+    return torch.cat(out, dim=2).transpose(1, 2), None
+
+
+AttentionInterface.register(WATCHED, watched)
+
+
+@torch.no_grad()
+def mean_attention(network: Network, sample: Sample) -> Tensor:
+    """[n, T]: the attention of the position before each of the n scored tokens, on each position.
+
+    It is the mean over heads and over the layers with full attention, or all if there are none.
+    `network` must be a policy's `reference()`.
+    """
+    tokens, stock = sample.prompt_ids + sample.ids[:-1], network.model.config._attn_implementation
+    sums: dict[bool, Tensor] = {}  # by whether the layers have a window
+
+    def watch(windowed: bool, weights: Tensor) -> None:
+        sums[windowed] = weights + sums.get(windowed, 0)
+
+    network.model.set_attn_implementation(WATCHED)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            options: dict[str, Any] = {"watch": watch, "watch_from": len(sample.prompt_ids) - 1}
+            network.backbone([tokens], [list(range(len(tokens)))], **options)
+    finally:
+        network.model.set_attn_implementation(stock)
+    if not sums:
+        raise UserError(f"--model: {network.model.config.model_type}'s attention cannot be read")
+    total = sums[min(sums)]
+    return total / total.sum(dim=-1, keepdim=True)  # each layer's row sums to 1
