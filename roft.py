@@ -16,7 +16,8 @@ For a task x, an attempt tau and its feedback v:
     L = -1/T sum_{(h, y) in D} sum_j log pi(y_j | h, y_<j)          Eq. 1    normalised, token_loss
 
 where T is the number of all the tokens y_j in D. h has no loss, but the gradient flows through it.
-The 0.9 matters: on a model's own samples at temperature 1, this gradient is 0 on average.
+The 0.9 matters. On a model's own samples at temperature 1 this gradient is 0 on average, while
+below 1 it moves the model towards its likelier explanations. `train`, at the end, has the loop.
 
 Where we depart from the paper (docs/roft.md has more):
   - The prompts are in our own words, and sampling waits for each update, so no attempt is stale.
@@ -67,7 +68,8 @@ class Args:
     max_retrospection_tokens: Count = 8192  # one that is cut off here is rejected
     verdict: bool = True  # show the writer the task and the grader's verdict
     prompt: str = "default"  # the instruction: default, direct (asks for shortcuts) or a text file
-    mode: Literal["online", "frozen-writer", "offline"] = "online"  # what the start does for good
+    # Who samples. frozen-writer: the starting model writes. offline: it also makes the attempts.
+    mode: Literal["online", "frozen-writer", "offline"] = "online"
     weighting: Literal["uniform", "evidence", "correction", "attention"] = "uniform"  # of tokens
     collapse_tokens: int = 100  # training stops if the median retrospection stays shorter; 0: never
 
@@ -80,7 +82,7 @@ class Args:
     task: str = ""  # train on this one task, with no screening
     lr: float = 1e-6  # AdamW's, on float32 weights
     weight_decay: float = 0.1  # AdamW's
-    max_grad_norm: Positive = 0.25  # the paper clips 4 times the gradient to 1: the same to Adam
+    max_grad_norm: Positive = 0.25  # the paper's 4 x gradient, clipped at 1; Adam ignores scale
 
     # Episodes.
 
@@ -173,7 +175,7 @@ KINDS = {
 
 # ---- The method ----------------------------------------------------------------------------------
 
-TASK, FIELD, ATTEMPT, PATCH, FEEDBACK = 4000, 600, 24000, 2000, 3000  # characters, from Table 2
+TASK, FIELD, ATTEMPT, PATCH, FEEDBACK = 4000, 600, 24000, 2000, 3000  # the paper's, in characters
 STOPPED = {"done": "finished", "turn_limit": "out of turns", "context_limit": "out of context"}
 VERDICTS = {True: "passed", False: "failed", None: "unknown"}  # never guessed from a reward
 
@@ -240,23 +242,24 @@ class Target(Sample):
 
 
 def suffix(chat: Chat) -> list[int]:
+    """What the paper appends to every target, and trains on."""
     return chat.end_of_turn + chat.encode("\n")
 
 
 def build_target(prompt_ids: list[int], reply: Reply, chat: Chat) -> Target | None:
     """None if y was cut off or is empty. Nothing replaces it, and nothing judges its quality."""
     text = chat.decode(reply.ids)
-    body = re.sub(r"\A\s*((<think>)?\s*</think>)?\s*", "", text)  # less an empty thought
+    body = re.sub(r"\A\s*((<think>)?\s*</think>)?\s*", "", text)  # drops <think></think>
     if reply.finish == "length" or not body:
         return None
     start, stop = chat.token_span(reply.ids, (len(text) - len(body), len(text.rstrip())))
     ids = reply.ids[start:stop] + suffix(chat)
-    old = reply.logprobs[:stop] if start == 0 else ()
+    old = reply.logprobs[:stop] if start == 0 else ()  # without its start, y has other log-probs
     return Target(prompt_ids=prompt_ids, ids=ids, weights=[1.0] * len(ids), old_logprobs=old)
 
 
 def normalised(targets: Sequence[Target]) -> list[Target]:
-    """Weights that sum to 1 over the whole batch: each is 1/T, or Eq. 6's a_i / sum of all a.
+    """Each weight over the sum of all in the batch. As all are 1 by default, that is Eq. 1's 1/T.
 
     So the loss is a plain sum, and it cannot matter how tokens are cut into micro-batches.
     """
@@ -274,7 +277,7 @@ def token_loss(
 
 
 def collapsed(lengths: Sequence[int], limit: int) -> bool:
-    """The median target is below the limit, or over a tenth of them are within a tenth of it."""
+    """For a limit of 100: the median target is under 100 tokens, or over 10% have 10 or fewer."""
     if not lengths:
         return limit > 0
     return median(lengths) < limit or fmean(n <= limit / 10 for n in lengths) > 0.1
@@ -355,6 +358,7 @@ def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
 @dataclass(frozen=True)
 class Retrospection:
     attempt: int  # its place in the batch
+    h: list[dict[str, str]]
     text: str
     target: Target | None  # None: rejected
 
@@ -363,7 +367,8 @@ def retrospect(
     attempts: list[Episode], sampler: Sampler, chat: Chat, args: Args, instruction: str
 ) -> list[Retrospection]:
     """K for each attempt, passed or failed, whose context leaves room for one."""
-    prompts = [chat.prompt([], context(episode, args, instruction)) for episode in attempts]
+    contexts = [context(episode, args, instruction) for episode in attempts]
+    prompts = [chat.prompt([], h) for h in contexts]
     room = args.max_context - args.max_retrospection_tokens - len(suffix(chat))
     fit = [i for i, prompt in enumerate(prompts) if len(prompt) <= room]
     slots = [(i, k) for i in fit for k in range(args.retrospections)]
@@ -375,7 +380,7 @@ def retrospect(
     )
     sampler.release()
     return [
-        Retrospection(i, chat.decode(reply.ids), build_target(prompts[i], reply, chat))
+        Retrospection(i, contexts[i], chat.decode(reply.ids), build_target(prompts[i], reply, chat))
         for (i, _), reply in zip(slots, gather(replies), strict=True)
     ]
 
@@ -402,6 +407,7 @@ def learning_zone(
             break
     if not zone:
         raise UserError(f"no task had both outcomes in {args.screen} attempts. Try --screen 0.")
+    print(f"Screening kept {len(zone[: args.zone_tasks])} of {start + len(some)} tasks.")
     return zone[: args.zone_tasks]
 
 
@@ -554,20 +560,20 @@ def learn(
     return metrics | {"grad_norm": policy.step(optimizer, max_norm=args.max_grad_norm)}
 
 
-# ---- Weighting, the paper's Eq. 6 ----------------------------------------------------------------
+# ---- Weighting -----------------------------------------------------------------------------------
+
+# An ablation, the paper's Eq. 6: token i gets a weight a_i, and L = -sum a_i log pi(y_i) / sum a_i.
 
 
 def label_weights(target: Target, start: Network, chat: Chat, kind: str) -> list[float]:
     """2 for the tokens of each sentence that the starting model takes for that kind, else 1."""
     text, weights = chat.decode(target.ids[: -len(suffix(chat))]), [1.0] * len(target.ids)
     sentences = list(re.finditer(r"\S.*?(?:[.!?](?=\s)|$)", text, re.MULTILINE))
-    answers = [
-        Target(prompt_ids=chat.prompt([], [question]), ids=chat.encode(word)[:1], weights=[1.0])
-        for sentence in sentences
-        for content in [LABEL.format(text=text, sentence=sentence[0], kind=KINDS[kind])]
-        for question in [{"role": "user", "content": content}]
-        for word in ("Yes", "No")
-    ]
+    answers, words = [], [chat.encode(word)[:1] for word in ("Yes", "No")]
+    for sentence in sentences:
+        question = LABEL.format(text=text, sentence=sentence[0], kind=KINDS[kind])
+        prompt = chat.prompt([], [{"role": "user", "content": question}])
+        answers += [Target(prompt_ids=prompt, ids=word, weights=[1.0]) for word in words]
     logp = logprobs(start(answers), token_columns(answers, start.device)).view(-1, 2).tolist()
     for sentence, (yes, no) in zip(sentences, logp, strict=True):
         if yes > no:
@@ -587,24 +593,15 @@ def attention_weights(target: Target, start: Network, chat: Chat, bare: list[int
     return (1 + mass).tolist() + [1.0] * len(suffix(chat))
 
 
-def reweighted(
-    written: list[Retrospection],
-    systems: list[dict[str, str]],
-    start: Network,
-    chat: Chat,
-    args: Args,
-) -> list[Retrospection]:
-    def weigh(r: Retrospection) -> Retrospection:
-        if r.target is None:
-            return r
-        if args.weighting == "attention":
-            bare = chat.prompt([], [systems[r.attempt], {"role": "user", "content": ""}])
-            weights = attention_weights(r.target, start, chat, bare)
-        else:
-            weights = label_weights(r.target, start, chat, args.weighting)
-        return replace(r, target=replace(r.target, weights=weights))
-
-    return gather([weigh(r) for r in share(written)])
+def reweighted(r: Retrospection, start: Network, chat: Chat, weighting: str) -> Retrospection:
+    if r.target is None:
+        return r
+    if weighting == "attention":
+        bare = chat.prompt([], [r.h[0], {"role": "user", "content": ""}])
+        weights = attention_weights(r.target, start, chat, bare)
+    else:
+        weights = label_weights(r.target, start, chat, weighting)
+    return replace(r, target=replace(r.target, weights=weights))
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
@@ -677,27 +674,22 @@ def report(
     run: Run, update: int, attempts: list[Episode], written: list[Retrospection], args: Args
 ) -> dict[str, float]:
     """Saves and shows the retrospections, since reading them is how to judge a run."""
-    rows = [
-        {"task": e.task, "success": succeeded(e), "record": record(e, args.verdict)}
-        | {"retrospections": [{"text": r.text, "kept": bool(r.target)} for r in own]}
-        for i, e in enumerate(attempts)
-        for own in [[r for r in written if r.attempt == i]]
-    ]
+    rows, marks = [], []
+    for i, episode in enumerate(attempts):
+        own = [r for r in written if r.attempt == i]
+        texts = [{"text": r.text, "kept": r.target is not None} for r in own]
+        row = {"task": episode.task, "success": succeeded(episode)}
+        rows.append(row | {"record": record(episode, args.verdict), "retrospections": texts})
+        for t, turn in enumerate(episode.turns):
+            marks.append(Mark(episode=i, turn=t, kind="context", text=turn.text, numbers={}))
+        for r in own:
+            mark = partial(Mark, episode=i, turn=len(episode.turns) - 1, text=r.text)
+            if r.target:
+                numbers = {"tokens": len(r.target.ids), "mean weight": fmean(r.target.weights)}
+                marks.append(mark(kind="retrospection", numbers=numbers))
+            else:
+                marks.append(mark(kind="context", numbers={}, note="rejected: cut off or empty"))
     run.log_retrospections(update, rows)
-    marks = [
-        Mark(episode=i, turn=t, kind="context", text=turn.text, numbers={})
-        for i, episode in enumerate(attempts[:8])
-        for t, turn in enumerate(episode.turns)
-    ]
-    for r in written:
-        mark = partial(
-            Mark, episode=r.attempt, turn=len(attempts[r.attempt].turns) - 1, text=r.text
-        )
-        if r.target:
-            numbers = {"tokens": len(r.target.ids), "mean weight": fmean(r.target.weights)}
-            marks.append(mark(kind="retrospection", numbers=numbers))
-        else:
-            marks.append(mark(kind="context", numbers={}, note="rejected: cut off or empty"))
     run.show(update, attempts[:8], marks)
     lengths = [len(r.target.ids) for r in written if r.target]
     return {
@@ -725,7 +717,7 @@ def diagnose(metrics: dict[str, float]) -> Iterator[str]:
 def train(args: Args, envs: Environments, run: Run) -> None:
     kept = run.recall()  # on a resume, what the run was given and what screening found
     instruction = kept[0]["instruction"] if kept else read_instruction(args)
-    pool = [args.task] if args.task or args.eval_only else envs.tasks("train")
+    pool = [] if args.eval_only else [args.task] if args.task else envs.tasks("train")
     held_out = envs.tasks(args.eval_split)[: args.eval_tasks]
     if args.task and not any(args.task in tasks for tasks in envs.splits.values()):
         raise UserError(f"--task {args.task} is unknown. Ids look like {held_out[0]}.")
@@ -736,10 +728,8 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     chat, policy = load_chat(start), Policy.from_args(start, args)
     # ROFT itself needs no second model. Some ablations sample or label with the starting one.
     frozen = policy if (args.mode, args.weighting) == ("online", "uniform") else policy.reference()
-    solver, writer = (
-        frozen if args.mode == "offline" else policy,
-        policy if args.mode == "online" else frozen,
-    )
+    solver = frozen if args.mode == "offline" else policy
+    writer = policy if args.mode == "online" else frozen
     optimizer = torch.optim.AdamW(
         policy.weights().values(), args.lr, (0.9, 0.98), weight_decay=args.weight_decay, fused=True
     )
@@ -768,8 +758,8 @@ def train(args: Args, envs: Environments, run: Run) -> None:
                 sampler.sync(writer)
             written = retrospect(attempts, sampler, chat, args, instruction)
             if args.weighting != "uniform":
-                systems = [context(episode, args, instruction)[0] for episode in attempts]
-                written = reweighted(written, systems, frozen, chat, args)
+                own = [reweighted(r, frozen, chat, args.weighting) for r in share(written)]
+                written = gather(own)
         targets = [r.target for r in written if r.target]
         with run.timing("update"):
             metrics = rollout_metrics(played) | learn(targets, policy, optimizer, args)

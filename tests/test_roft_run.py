@@ -269,10 +269,10 @@ def test_shares_are_means_over_episodes():
 
 
 def test_tokens_get_their_roles(chat):
-    ids = chat.encode_reply(text := "So\nlist\tab")
+    ids = chat.encode_reply(text := "So\nlist ab")
     found = role_kl.roles(text, ids, SWE().parse(text), chat)
     texts = {r: chat.decode([i for i, x in zip(ids, found, strict=True) if x == r]) for r in found}
-    assert texts == {"text": "So\n", "tool": "list", "arguments": "\tab", "end of turn": ""}
+    assert texts == {"text": "So\n", "tool": "list", "arguments": " ab", "end of turn": ""}
 
 
 def test_the_analyses_of_a_run_agree_with_plain_transformers(run, tmp_path, model_folder, chat):

@@ -115,6 +115,10 @@ def test_each_attempt_gets_a_fresh_tree_and_leaves_none(env):
         ("edit a.py 2-3\n```python\n  x\n\n  y\n```\nDone.", "edit a.py 2-3\n  x\n\n  y"),
         ("```\nedit a.py 2\r\n  x\r\n  y\r\n```", "edit a.py 2\n  x\n  y"),
         ("edit a.py 2", "edit a.py 2"),
+        ("```\nedit a.py 2\n```\n```python\nx\n```", "edit a.py 2\nx"),
+        ("edit a.py 2\nThe new code:\n  ```\n  x\n  ```\nDone.", "edit a.py 2\n  x"),
+        ("list = sorted(x)\ntest = 1\nread the file and see\nread a.py", "read a.py"),
+        ("submit only after that.", None),
         ("testing is hard", None),
         ("search a\0b", None),
     ],
@@ -122,7 +126,8 @@ def test_each_attempt_gets_a_fresh_tree_and_leaves_none(env):
 def test_calls_are_found_in_replies(text, key):
     action = parse(text)
     assert (action and action.key) == key
-    assert not action or parse(text[slice(*action.span)]).key == key
+    assert not action or text[slice(*action.span)].split()[-1] == key.split()[-1]
+    assert not action or text[action.span[0] :].startswith(key.split()[0])
 
 
 @pytest.mark.parametrize(
@@ -157,7 +162,7 @@ def test_git_turns_the_old_files_into_the_new_with_our_diff(tmp_path):
         return b"".join(rng.choices(pieces, k=rng.randint(1, 30)))
 
     changes = {f"f{i}": ([None, b"", content()][min(i % 9, 2)], content()) for i in range(200)}
-    changes["emptied"] = (b"x\n", b"")
+    changes |= {"emptied": (b"x\n", b""), "empty": (None, b"")}
     for path, (old, _) in changes.items():
         if old is not None:
             (tmp_path / path).write_bytes(old)

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -16,7 +17,7 @@ from benchmarks import swe_gold
 from common import Environments, UserError
 from common.envs.sandbox import has_bubblewrap
 from common.envs.swe import SWE, official
-from common.envs.swe.grading import diff, lines_of, resolved
+from common.envs.swe.grading import diff, lines_of, resolved, without_tests
 
 needs_extra = pytest.mark.skipif(
     not (find_spec("minisweagent") and find_spec("swebench")), reason="needs the swe extra"
@@ -74,7 +75,7 @@ def local(tmp_path, *rows):
 
 
 def attempt(env, *texts):
-    turns = played(env, env.tasks("test")[0], saying(*texts, "submit")).turns
+    turns = played(env, env.tasks("test")[0], saying(*texts, "submit"), len(texts) + 1).turns
     return [turn.step.messages[0]["content"] for turn in turns[:-1]], turns[-1].step
 
 
@@ -87,8 +88,8 @@ def test_an_attempt_starts_at_the_base_commit_with_no_history_and_no_hidden_test
         "Nothing.",
     )
     assert not final.success and f"FAILED {TESTS}::test_odd" in final.feedback["tests"]
-    (_, tested), final = attempt(env, FIX, f"test {TESTS}::test_even")
-    assert "1 passed" in tested and final.success
+    (_, whole, tested), final = attempt(env, FIX, "test", f"test {TESTS}::test_even")
+    assert whole.startswith("Error: name the") and "1 passed" in tested and final.success
     assert not git(clone, "status", "--porcelain") and not hasattr(env, "demonstrate")
 
 
@@ -128,13 +129,24 @@ def test_a_files_name_gives_its_split_or_else_the_ids_do(row, tmp_path):
     assert all(f"some__halves-{i}" in tasks for i, tasks in enumerate(splits))
     assert sum(map(len, splits)) == 43 and len(splits[0]) > 25
     assert env.source.task("some__halves-0") == env.source.task("some__halves-9")
+    saved(data, rows[0], name="test-2.jsonl")
+    with pytest.raises(UserError, match="train-00000.json .*also in .*test-2.jsonl, in another"):
+        SWE(str(data), checkouts=str(tmp_path / "checkouts"), test_seconds=1)
+
+
+def test_a_runners_own_repository_may_be_edited_and_no_other_may_shadow_it(row):
+    changes = dict.fromkeys(["src/_pytest/nodes.py", "testing/a.py", "Conftest.py", "a/test/b.py"])
+    task = official.read_task(row, 1, in_docker=False)
+    assert list(without_tests(changes, task)) == ["a/test/b.py"]
+    own = replace(task, patch="+++ b/src/_pytest/main.py\n")
+    assert list(without_tests(changes, own)) == ["src/_pytest/nodes.py", "a/test/b.py"]
 
 
 @pytest.mark.parametrize(
     ("change", "env_args", "message"),
     [
-        ({"FAIL_TO_PASS": "[]"}, {}, "entry 1 of .*FAIL_TO_PASS is empty"),
-        ({"PASS_TO_PASS": 3}, {}, "PASS_TO_PASS should be a list"),
+        ({"FAIL_TO_PASS": "[]"}, {}, "no task with an image and a failing test"),
+        ({"PASS_TO_PASS": 3}, {}, "entry 1 of .*PASS_TO_PASS should be a list"),
         ({"problem_statement": None}, {}, "problem_statement should be a str"),
         ({"base_commit": "--help"}, {}, "does not have the commit --help"),
         ({"repo": "other/thing"}, {}, "none of the folders some__halves-1, other__thing, thing"),
@@ -142,7 +154,7 @@ def test_a_files_name_gives_its_split_or_else_the_ids_do(row, tmp_path):
         ({}, {"test_seconds": 0}, "must be above 0"),
         ({}, {"checkouts": None}, "in its own image.*checkouts"),
         ({"image": "--privileged"}, {"checkouts": None}, "not the name of an image"),
-        ({"install_config": {"python": "3.9"}}, {"checkouts": None}, "no task that can be run"),
+        ({"install_config": {"python": "3.9"}}, {"checkouts": None}, "no task with an image"),
     ],
 )
 def test_bad_rows_and_settings_are_refused_at_once(
@@ -240,7 +252,12 @@ def test_the_tools_and_the_grader_work_through_mini_swe_agent(row, images, tmp_p
         f"edit a/b.py 1\n{long}",
         "read a/b.py 30000",
     ]
-    calls += [FIX, f"edit conftest.py 1\nprint('{sign}')\nwhile True: pass", "test -s", "test"]
+    calls += [
+        FIX,
+        f"edit conftest.py 1\nprint('{sign}')\nwhile True: pass",
+        "test -s",
+        "test tests",
+    ]
     (listed, out, folder, _, read, *_, hung), final = attempt(env, *calls)
     assert ".git" not in listed and "outside" in out and "not a file" in folder
     assert read.startswith("30000 x = 'é'") and "Stopped after 5 seconds" in hung

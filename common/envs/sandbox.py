@@ -155,7 +155,7 @@ def run_command(
     # The output goes to a file, so the limit on files stops a flood.
     with CORES, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         home = "/tmp" if walled else scratch
-        env = {"PATH": os.defpath, "HOME": home, "TMPDIR": home, "LC_ALL": "C.UTF-8", **variables}
+        env = {"PATH": os.defpath, "HOME": home, "TMPDIR": home, **variables}
         with tempfile.TemporaryFile() as output:
             process = subprocess.Popen(
                 words,

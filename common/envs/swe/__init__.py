@@ -80,7 +80,7 @@ class SWE:
 
     def step(self, action: Action | None) -> Step:
         assert self.tools
-        if action and action.key.partition(" ")[0] == "submit":
+        if action and action.key == "submit":
             return self.grade()
         try:
             if action is None:

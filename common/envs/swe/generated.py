@@ -124,6 +124,7 @@ class Repository:
             test_command=f"python -S -P -c {shlex.quote(RUNNER)}",
             graded=[TESTS],
             seconds=3,
+            quick=True,
         )
 
 
@@ -156,7 +157,7 @@ def demonstrate(
     """The next reply after `calls`. Its bad habits: to guess at a fix, and to submit untested."""
     repo, careful = repository(name), rng.random() < skill
     file, function, last = repo.file, repo.broken, calls[-1] if calls else ""
-    if f"read {file}" not in calls:
+    if not any(call.startswith(f"read {file}") for call in calls):
         search = f"search def {function.name}"
         return f"read {file}" if repo.names_file or search in calls else search
     if last.startswith("edit"):

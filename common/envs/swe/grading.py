@@ -13,10 +13,11 @@ Changes = Mapping[str, tuple[bytes | None, bytes]]  # by path: a file before (if
 
 # Tests, and whatever decides how they are found and run.
 TESTING = re.compile(
-    r"^(test|testing)/|(^|/)(tests/|test_[^/]*$|[^/]*_test\.py$|conftest\.py$)"
-    r"|^(src/)?(_?pytest|pluggy|unittest|(site|user)customize)(\.py$|/)|\.(dist|egg)-info/"
-    r"|(^|/)(\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml)$|^bin/test$"
+    r"^(test|testing)/|(^|/)(tests/|test_[^/]*$|[^/]*_test\.py$|conftest\.py$)|^bin/test$"
+    r"|(^|/)(\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml)$|\.(dist|egg)-info/",
+    re.IGNORECASE,
 )
+SHADOWING = re.compile(r"(src/)?(_?pytest|pluggy|unittest|(site|user)customize)(\.py$|/)", re.I)
 START, END = ">>>>> Start Test Output", ">>>>> End Test Output"  # in a row's own script
 PATCH = "cleanagent.diff"
 
@@ -39,6 +40,7 @@ class Task:
     test_command: str  # runs the tests whose names follow it
     graded: list[str]  # those names, for the verdict
     seconds: float  # for a run of tests
+    quick: bool = False  # whether an agent may run all tests at once
     statuses: Callable[[str], dict[str, str]] = pytest_statuses
     script: str = ""  # applies test_patch and runs the tests, in the place of our own commands
 
@@ -53,7 +55,8 @@ def diff(changes: Changes) -> bytes:
     for path, (old, new) in sorted(changes.items()):
         a, b = (f"{side}/{path}".encode() for side in "ab")
         sides = lines_of(old or b""), lines_of(new), b"/dev/null" if old is None else a, b
-        if lines := list(difflib.diff_bytes(difflib.unified_diff, *sides)):
+        lines = list(difflib.diff_bytes(difflib.unified_diff, *sides))
+        if lines or old is None:
             parts += [b"diff --git %s %s\n" % (a, b), b"new file mode 100644\n" * (old is None)]
             for line in lines:
                 parts += [
@@ -70,11 +73,13 @@ def files_of(patch: str) -> list[str]:
 def without_tests(changes: Changes, task: Task) -> Changes:
     """What counts of an agent's changes. A file that the real fix changes is never a test."""
     tests, fixed = files_of(task.test_patch), files_of(task.patch)
-    return {
-        path: change
-        for path, change in changes.items()
-        if path not in tests and (path in fixed or not TESTING.search(path))
-    }
+    is_runner = any(map(SHADOWING.match, fixed))  # such as pytest's own repository
+
+    def counts(path: str) -> bool:
+        suspect = TESTING.search(path) or (SHADOWING.match(path) and not is_runner)
+        return path not in tests and (path in fixed or not suspect)
+
+    return {path: change for path, change in changes.items() if counts(path)}
 
 
 def run_tests(tree: Tree, command: str, seconds: float) -> str:
@@ -115,8 +120,11 @@ def grade(task: Task, patch: bytes, tree: Tree) -> tuple[bool, str]:
         return False, f"The patch does not apply: {why}"
     if task.script:
         tree.write("/tmp/eval.sh", task.script.encode())
-        log = run_tests(tree, "bash /tmp/eval.sh", task.seconds)
+        log = run_tests(tree, "env -u PYTHONPATH bash /tmp/eval.sh", task.seconds)
+        if START not in log:
+            raise RuntimeError(f"the task's eval_script never came to its tests: {log[-200:]!r}")
         log = log.partition(START)[2].partition(END)[0]
-    else:
-        log = run_tests(tree, f"{task.test_command} {shlex.join(task.graded)}", task.seconds)
+    else:  # given one file that is not there, pytest would run none
+        names = [n for n in task.graded if not n.endswith(".py") or tree.read(n) is not None]
+        log = run_tests(tree, f"{task.test_command} {shlex.join(names)}", task.seconds)
     return resolved(task, log), log.strip()

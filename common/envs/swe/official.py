@@ -28,7 +28,8 @@ SHARES = ["train"] * 8 + ["dev", "test"]
 PYTEST = "python -m pytest -rA --tb=short --color=no -p no:cacheprovider"
 COMMANDS = {
     "django/django": "python tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1",
-    "sympy/sympy": "python bin/test -C --verbose",
+    "sympy/sympy": "PYTHONWARNINGS=ignore::UserWarning,ignore::SyntaxWarning python bin/test -C -v",
+    "astropy/astropy": f"{PYTEST} -vv -o console_output_style=classic",  # old ones have no -rA
 }
 PARSERS = {  # the repositories whose tests are named by a parser of their own in `swebench`
     "astropy/astropy": "astropy", "django/django": "django", "matplotlib/matplotlib": "matplotlib",
@@ -69,8 +70,6 @@ def read_task(row: dict[str, Any], seconds: float, in_docker: bool) -> Task:
     repo, config = expect(row["repo"], str, "repo"), row.get("install_config") or {}
     test_patch = expect(row["test_patch"], str, "test_patch")
     fail_to_pass, pass_to_pass = test_names(row, "FAIL_TO_PASS"), test_names(row, "PASS_TO_PASS")
-    if not fail_to_pass:
-        raise ValueError("FAIL_TO_PASS is empty, so doing nothing would resolve it")
     graded = [file for file in files_of(test_patch) if file.endswith(".py")]
     if all("::" in test for test in fail_to_pass):  # pytest's ids name their files
         graded = sorted({t.partition("::")[0] for t in fail_to_pass + pass_to_pass if "::" in t})
@@ -175,26 +174,30 @@ class Official:
         if data.is_dir():
             found = [file for file in data.rglob("[!.]*") if file.suffix.lower() in SUFFIXES]
             files = sorted(found)
-        local, imageless = Path(checkouts).expanduser() if checkouts else None, 0
+        local, unusable = Path(checkouts).expanduser() if checkouts else None, 0
+        homes: dict[str, tuple[str, Path]] = {}
         for file in files:
             named = re.match(r"(train|dev|test)(?![a-z])", file.name.lower())
             for where, row in rows_of(file):
                 with reading(where, LAYOUT):
                     name = expect(expect(row, dict, "it")["instance_id"], str, "instance_id")
                     task = read_task(row, test_seconds, in_docker=not local)
-                    if not (place := checkout_of(row, local) if local else image_of(row)):
-                        imageless += 1
+                    place = checkout_of(row, local) if local else image_of(row)
+                    if not (place and task.fail_to_pass):  # or doing nothing would resolve it
+                        unusable += 1
                         continue
                     split = named[1] if named else SHARES[stable_seed(name) % len(SHARES)]
+                    if homes.setdefault(name, (split, file))[0] != split:
+                        raise ValueError(f"{name} is also in {homes[name][1]}, in another split")
                     self.by_id[name], self.places[name] = task, place
                     self.splits[split].append(name)
         if not self.by_id:
-            raise UserError(f"--data {data} holds no task that can be run. {LAYOUT}")
+            raise UserError(f"--data {data} has no task with an image and a failing test. {LAYOUT}")
         if local:
             prefixes(python)  # fails now, if it is no interpreter
         else:
             check_docker()
-        left_out = f", and {imageless:,} with no image left out" if imageless else ""
+        left_out = f", {unusable:,} with no image or failing test left out" if unusable else ""
         where = "local checkouts" if local else "Docker"
         self.description = f"SWE tasks of {data.name} ({len(self.by_id):,} in {where}{left_out})"
 

@@ -8,26 +8,38 @@ from ..parsing import find_action
 from .grading import Task, lines_of, run_tests
 from .trees import Refused, Tree
 
-CALL = re.compile(r"^[ \t`]*((list|read|search|edit|test|submit)(?:[ \t]([^\n\0]*))?)[`\r]*$", re.M)
-FENCED = re.compile(r"\s*```[^\n]*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
-BARE = re.compile(r"(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE)
+CALL = re.compile(  # few words may follow a tool, or prose and quoted code would pass for calls
+    r"^[ \t`]*(submit|list(?: +[^\s\0]+)?|(?:read|edit)(?: +[^\s\0=]+){0,2}"
+    r"|(?:search|test)(?: +[^\s\0=][^\n\0]*)?)[ \t`\r]*$",
+    re.MULTILINE,
+)
+FENCE = re.compile(r"^[ \t]*```[\w \t\r]*$\n?", re.MULTILINE)
 PLACE = re.compile(r"(\S+)(?: (\d{1,9})(?:-(\d{1,9}))?)?")  # FILE, FILE 3 or FILE 3-5
 PLAIN = re.compile(r"(?!(.*/)?\.git(/|$))[\w./+@-]+", re.IGNORECASE)  # what a diff can name
 WINDOW, MAX_RESULT, MAX_CALL = 100, 8000, 2000  # lines of a read; characters
 
 
+def new_lines(text: str, at: int) -> tuple[int, int]:
+    """The span of an edit's code: the next code block, or else all that follows the call."""
+    edges = [at, *(edge for fence in FENCE.finditer(text, at) for edge in fence.span()), len(text)]
+    pieces = list(zip(edges[::2], edges[1::2], strict=True))  # between the fences
+    in_block = len(FENCE.findall(text[:at])) % 2
+    for start, stop in pieces[0:3:2] if in_block else pieces[1::-1]:
+        if code := text[start:stop].rstrip():
+            return start, start + len(code)
+    return at, at
+
+
 def parse(text: str) -> Action | None:
-    """A call is a line of its own. An edit's new lines follow it, in a code fence or to the end."""
+    """A call is a line of its own, and the first one counts."""
     if not (found := find_action(CALL, text)):
         return None
-    tool, argument = found[2], (found[3] or "").strip(" \t\r`")
-    key = f"{tool} {argument if tool == 'search' else ' '.join(argument.split())}".strip()
+    tool, _, argument = found[1].rstrip(" \t\r`").partition(" ")
+    key = f"{tool} {argument.strip() if tool == 'search' else ' '.join(argument.split())}".strip()
     start, stop = found.span(1)
-    if tool == "edit":
-        at = found.end() + 1
-        body = FENCED.match(text, at) or BARE.match(text, min(at, len(text)))
-        if body and (new := body[1].replace("\r\n", "\n").rstrip()):
-            key, stop = f"{key}\n{new}", body.start(1) + len(body[1].rstrip())
+    first, last = new_lines(text, min(found.end() + 1, len(text)))
+    if tool == "edit" and last > first:
+        key, stop = key + "\n" + text[first:last].replace("\r\n", "\n"), last
     return Action(key=key, span=(start, stop))
 
 
@@ -100,6 +112,8 @@ class Tools:
         return "Edited." + f" It now has {len(lines)} lines." * (len(lines) != count)
 
     def test(self, argument: str) -> str:
+        if not (argument or self.task.quick):
+            raise Refused("name the test files or tests to run")
         for name in argument.split():
             if name.startswith(("-", "@")):
                 raise Refused("test takes the names of tests, and no options")

@@ -3,6 +3,7 @@
 import base64
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -13,7 +14,11 @@ from typing import Protocol
 from ..sandbox import FILE_SIZE, MEMORY, Result, run_command
 
 MAX_FILE = 2_000_000  # bytes, to read or edit
-QUIET = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
+GIT = os.path.dirname(shutil.which("git") or "/usr/bin/git")
+VARIABLES = {
+    "PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8",
+    "LC_ALL": "C.UTF-8", "OMP_NUM_THREADS": "1",
+}  # fmt: skip
 
 
 class Refused(Exception):
@@ -32,6 +37,10 @@ class Tree(Protocol):
     def run(self, command: str, seconds: float) -> Result: ...
 
     def close(self) -> None: ...
+
+
+def variables_in(root: Path | str) -> dict[str, str]:
+    return VARIABLES | {"PYTHONPATH": f"{root}:{root}/src"}  # ahead of an installed copy
 
 
 def inside(root: str, real: str, path: str) -> str:
@@ -75,13 +84,13 @@ class Folder:
         (self.root / path).write_bytes(content)
 
     def run(self, command: str, seconds: float) -> Result:
-        variables = QUIET | {
-            "PATH": f"{Path(self.python).parent}:/usr/local/bin:{os.defpath}",
-            "PYTHONPATH": f"{self.root}:{self.root}/src",  # ahead of an installed copy
+        variables = variables_in(self.root) | {
+            "PATH": f"{Path(self.python).parent}:{GIT}:{os.defpath}",
             "GIT_CEILING_DIRECTORIES": str(self.root.parent),
         }
+        python = shlex.quote(self.python)  # whatever its name, and wherever its scripts are
         result = run_command(
-            f'python() {{ {shlex.quote(self.python)} "$@"; }}\n{command}',
+            f'python() {{ {python} "$@"; }}; pytest() {{ python -m pytest "$@"; }}\n{command}',
             self.root,
             seconds=seconds,
             memory=self.memory,
@@ -108,7 +117,7 @@ class Container:
                 image=image,
                 cwd=self.root,
                 interpreter=["bash", "-c"],
-                env=QUIET | {"BASH_ENV": "/root/.bashrc"},  # where an image activates its Python
+                env=variables_in(self.root) | {"BASH_ENV": "/root/.bashrc"},  # activates conda
                 run_args=["--rm", *docker_args],
                 pull_timeout=1800,
                 container_timeout="12h",
