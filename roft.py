@@ -68,6 +68,7 @@ class Args:
     max_retrospection_tokens: Count = 8192  # one that is cut off here is rejected
     verdict: bool = True  # show the writer the task and the grader's verdict
     prompt: str = "default"  # the instruction: default, direct (asks for shortcuts) or a text file
+    cue: str = "Now write your retrospection."  # the last words of the context
     # Who samples. frozen-writer: the starting model writes. offline: it also makes the attempts.
     mode: Literal["online", "frozen-writer", "offline"] = "online"
     weighting: Literal["uniform", "evidence", "correction", "attention"] = "uniform"  # of tokens
@@ -138,6 +139,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 10, "lr": 2e-5,
         "collapse_tokens": 15, "warm_start": 50, "micro_batch_tokens": 1024,
+        # Unless it is asked a question, a model of this size copies the record.
+        "cue": "Why did your attempt end this way? Answer in a few sentences.",
     },
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "lora_rank": 32, "lr": 2e-5, "max_turns": 12,
@@ -161,7 +164,6 @@ SHORTCUT = (  # with --prompt direct, after a success
     "no lists, name work that you could have spared, a more direct way that is just as safe, and "
     "how to spot such a case next time. Keep the checks that matter. If you are unsure, say so."
 )
-CUE = "Why did your attempt end this way? Answer in a few sentences."
 SMALL_TALK = [  # for the warm start, in which the model writes its own answers
     "What is this about? Answer in one sentence.",
     "Who might have written this, and why? Answer in two sentences.",
@@ -229,7 +231,7 @@ def context(episode: Episode, args: Args, instruction: str = LOOK_BACK) -> list[
     shortcut = args.prompt == "direct" and episode.turns[-1].step.success
     return [
         {"role": "system", "content": SHORTCUT if shortcut else instruction},
-        {"role": "user", "content": f"{record(episode, args.verdict)}\n\n{CUE}"},
+        {"role": "user", "content": f"{record(episode, args.verdict)}\n\n{args.cue}"},
     ]
 
 
@@ -649,7 +651,7 @@ def starting_model(envs: Environments, args: Args) -> str:
 
     Cloned on actions alone it would answer everything with one, so it also rehearses small talk.
     """
-    warm = WarmStart(args, envs, prompts=[LOOK_BACK, SHORTCUT, CUE])
+    warm = WarmStart(args, envs, prompts=[LOOK_BACK, SHORTCUT, args.cue])
     questions = []
     for i, episode in enumerate(warm.episodes[::4]):
         page = bounded(episode.turns[i % len(episode.turns)].shown[-1]["content"], FIELD)

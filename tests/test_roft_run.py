@@ -242,7 +242,7 @@ def test_the_warm_start_holds_actions_and_the_models_own_words_alone(
     samples = [(sample.prompt_ids, sample.ids) for example in seen for sample in example]
     assert [sample for sample in samples if sample in own] == own and len(own) > 1
     assert {chat.decode(s[1]) for s in samples if s not in own} <= {"left", "right", "wait"}
-    assert not any(roft.CUE in chat.decode(prompt) for prompt in prompts)
+    assert not any("your attempt" in chat.decode(prompt) for prompt in prompts)
 
 
 @pytest.mark.parametrize("env", ["swe", "webshop", "searchqa", "codegym"])
