@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -69,6 +68,13 @@ def step_part(args: cope.Args, rounds: int, trl_options: dict[str, Any]) -> Resu
     }
 
 
+def require_same(name: str, ours: Figures, trl: Figures, dtype: str) -> None:
+    for key in ("loss", "grad_norm"):
+        print(f"{name} {key}: ours {ours[key]:.6f}, TRL's {trl[key]:.6f}")
+        if not math.isclose(ours[key], trl[key], rel_tol=0.001 if dtype == "float32" else 0.1):
+            raise UserError(f"TRL did other work than we did: {key} is {ours[key], trl[key]}")
+
+
 def dpo_part(grpo: cope.Args, rounds: int, trl_options: dict[str, Any]) -> Results:
     from benchmarks.speed_parts import dpo_step  # imports TRL
 
@@ -82,11 +88,8 @@ def dpo_part(grpo: cope.Args, rounds: int, trl_options: dict[str, Any]) -> Resul
     ipo = replace(args, loss="ipo")  # only to compare the losses
     figures["ours_ipo"] = measure(partial(ours, ipo), args.device)
     figures["trl_ipo"] = measure(partial(trl, ipo), args.device)
-    for loss_name, key in product(("", "_ipo"), ("loss", "grad_norm")):
-        both = figures[f"ours{loss_name}"][key], figures[f"trl{loss_name}"][key]
-        print(f"{loss_name[1:] or 'dpo'} {key}: ours {both[0]:.6f}, TRL's {both[1]:.6f}")
-        if not math.isclose(*both, rel_tol=0.001 if args.dtype == "float32" else 0.1):
-            raise UserError(f"TRL did other work than we did: {key} is {both}")
+    require_same("dpo", figures["ours"], figures["trl"], args.dtype)
+    require_same("ipo", figures["ours_ipo"], figures["trl_ipo"], args.dtype)
     return figures, {
         "dpo_step": figures["trl"]["seconds"] / figures["ours"]["seconds"],
         "dpo_memory": figures["trl"]["peak_gb"] / figures["ours"]["peak_gb"],
@@ -101,11 +104,7 @@ def sft_part(grpo: cope.Args, rounds: int, trl_options: dict[str, Any]) -> Resul
     sft_step.our_step(args)()  # compiles
     ours, trl = partial(sft_step.our_step, args), partial(sft_step.trl_step, args, **trl_options)
     figures = alternate({"ours": ours, "trl": trl}, rounds, args.device)
-    for key in ("loss", "grad_norm"):
-        both = figures["ours"][key], figures["trl"][key]
-        print(f"{key}: ours {both[0]:.6f}, TRL's {both[1]:.6f}")
-        if not math.isclose(*both, rel_tol=0.001 if args.dtype == "float32" else 0.1):
-            raise UserError(f"TRL did other work than we did: {key} is {both}")
+    require_same("sft", figures["ours"], figures["trl"], args.dtype)
     return figures, {
         "sft_step": figures["trl"]["seconds"] / figures["ours"]["seconds"],
         "sft_memory": figures["trl"]["peak_gb"] / figures["ours"]["peak_gb"],

@@ -97,7 +97,7 @@ PAIRS = [
     *"--mine-episodes 10 --pairs-per-update 3 --lora-rank 0 --history-tokens 30".split(),
 ]
 # A random model needs about this many tokens to come upon the end of a turn.
-ATTEMPTS = "--tasks-per-update 3 --max-retrospection-tokens 120 --collapse-tokens 0".split()
+ATTEMPTS = "--tasks-per-update 3 --max-retrospection-tokens 64 --collapse-tokens 0".split()
 FROZEN = "--mode frozen-writer --weighting attention"
 SCRIPTS = {
     "cope": Script(cope, [*QUICK, *GROUPS], cope_backward),

@@ -215,13 +215,13 @@ def test_one_task_gets_all_the_attempts_and_they_differ(run, capsys):
         ("--prompt direct --no-verdict", "drop --no-verdict"),
         ("--task nothing", "Ids look like test-0"),
         ("--screen 1", "cannot see two outcomes"),
-        ("--max-context 100", "leaves no room"),
+        ("--max-context 60", "leaves no room"),
         ("--retrospections 0", "above 0"),
     ],
 )
 def test_bad_settings_are_refused_before_the_model_loads(run, capsys, tmp_path, flags, message):
     with pytest.raises(SystemExit, match="2"):
-        run(*flags.split(), "--model", "no/such-model")
+        run(*flags.split(), "--model", tmp_path / "no-model")
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
@@ -250,7 +250,9 @@ def test_it_runs_on_each_built_in_world(run, env):
     flags = "--updates 1 --max-turns 2 --tasks-per-update 2 --eval-tasks 2".split()
     result = run("--env", env, *flags)
     assert result["metrics"][0]["target_tokens"] > 0 == result["metrics"][0]["errors"]
-    assert all("Verdict: " in row["record"] for row in result["retrospections"])
+    verdict = "Verdict: failed" if env == "swe" else "Verdict: unknown"  # swe grades what is cut
+    ending = f"{verdict}. Reward: 0. Stopped: out of turns."
+    assert all(row["record"].endswith(ending) for row in result["retrospections"])
 
 
 def test_a_turn_is_right_if_the_expert_would_take_it_there():

@@ -8,6 +8,7 @@ import pytest
 
 import cope
 import deloop
+import roft
 from benchmarks import speed
 from benchmarks.speed_parts import loss, measure, mining
 from benchmarks.speed_parts.our_step import count_work, our_step
@@ -71,6 +72,16 @@ def test_trl_finds_our_dpo_and_ipo_losses_and_another_beta_is_refused(args, monk
     monkeypatch.setattr(deloop, "learn", lambda *a: learn(*a[:-1], replace(a[-1], beta=0.06)))
     with pytest.raises(speed.UserError, match="other work"):
         speed.dpo_part(args, 1, TRL)
+
+
+@needs_trl
+@pytest.mark.slow
+def test_trl_finds_our_sft_loss_and_a_sum_for_the_mean_is_refused(args, monkeypatch):
+    figures, _ = speed.sft_part(args, 1, TRL)
+    assert figures["ours"]["loss"] == pytest.approx(figures["trl"]["loss"], rel=1e-5)
+    monkeypatch.setattr(roft, "normalised", list)
+    with pytest.raises(speed.UserError, match="other work"):
+        speed.sft_part(args, 1, TRL)
 
 
 @pytest.mark.slow

@@ -87,6 +87,15 @@ def test_the_engine_wakes_with_the_trained_weights(script, pair, order):
     assert largest_gap(policy, sampler) < 1e-3
 
 
+def test_a_sync_with_a_reference_samples_from_the_past(pair):
+    policy, sampler = pair
+    past = policy.reference()
+    update(SCRIPTS["roft"], policy, sampler)
+    sampler.sync(policy)
+    sampler.sync(past)
+    assert largest_gap(past, sampler) < 1e-3 < 0.05 < largest_gap(policy, sampler)
+
+
 def test_replies_follow_their_seeds_and_our_stop_tokens(pair):
     _, sampler = pair
     replies = sample(sampler, [[3, 4]] * 100, temperature=2)

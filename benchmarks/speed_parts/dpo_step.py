@@ -13,9 +13,9 @@ from trl import DPOConfig, DPOTrainer
 import deloop
 from common import Policy, load_chat
 
-from .measure import Figures, Work
+from .measure import Work
 from .our_step import running_adamw
-from .trl_step import Stopwatch
+from .trl_step import Stopwatch, one_step
 
 PAIRS, PROMPT, REPLY = 4, 598, 13
 
@@ -87,11 +87,4 @@ def trl_step(args: deloop.Args, *, attention: str, micro_batch: int) -> Work:
     trainer.remove_callback(PrinterCallback)
     trainer.optimizer = running_adamw((p for p in model.parameters() if p.requires_grad), args)
     fill_adapter(model)
-
-    def step() -> Figures:
-        with out:
-            trainer.train()
-        logged = trainer.state.log_history[0]
-        return {"seconds": watch.seconds, "loss": logged["loss"], "grad_norm": logged["grad_norm"]}
-
-    return step
+    return lambda: one_step(trainer, watch, out)

@@ -11,9 +11,9 @@ from trl import SFTConfig, SFTTrainer
 import roft
 from common import Policy, load_chat
 
-from .measure import Figures, Work
+from .measure import Work
 from .our_step import running_adamw
-from .trl_step import Stopwatch
+from .trl_step import Stopwatch, one_step
 
 PROMPTS, K, PROMPT, TARGET = 2, 4, 498, 58
 
@@ -74,11 +74,4 @@ def trl_step(args: roft.Args, *, attention: str, micro_batch: int) -> Work:
     )
     trainer.remove_callback(PrinterCallback)
     trainer.optimizer = running_adamw(model.parameters(), args)
-
-    def step() -> Figures:
-        with out:
-            trainer.train()
-        logged = trainer.state.log_history[0]
-        return {"seconds": watch.seconds, "loss": logged["loss"], "grad_norm": logged["grad_norm"]}
-
-    return step
+    return lambda: one_step(trainer, watch, out)

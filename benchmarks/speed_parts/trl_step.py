@@ -71,6 +71,13 @@ class Stopwatch(TrainerCallback):
         self.seconds = clock() - self.began
 
 
+def one_step(trainer: Any, watch: Stopwatch, out: tempfile.TemporaryDirectory[str]) -> Figures:
+    with out:
+        trainer.train()
+    logged = trainer.state.log_history[0]
+    return {"seconds": watch.seconds, "loss": logged["loss"], "grad_norm": logged["grad_norm"]}
+
+
 def as_rows(groups: Groups) -> dict[str, Any]:
     """An episode is a prompt and one completion, in which a mask marks what was sampled."""
     rows: dict[str, Any] = {"prompt_ids": [], "completion_ids": [], "env_mask": [], "won": []}
