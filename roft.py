@@ -134,7 +134,7 @@ SMALL = {
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {  # it knows no prose, and can only show the mechanics
         "model": "tiny", "lr": 1e-5, "collapse_tokens": 0,
-        "warm_start": 400, "warm_batch": 16, "warm_lr": 3e-3,
+        "warm_start": 200, "warm_batch": 8, "warm_lr": 3e-3,
     },
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 10, "lr": 2e-5,
