@@ -34,9 +34,10 @@ def parse(text: str) -> Action | None:
     """A call is a line of its own, and the first one counts."""
     if not (found := find_action(CALL, text)):
         return None
-    tool, _, argument = found[1].rstrip(" \t\r`").partition(" ")
+    call = found[1].rstrip(" \t\r`")
+    tool, _, argument = call.partition(" ")
     key = f"{tool} {argument.strip() if tool == 'search' else ' '.join(argument.split())}".strip()
-    start, stop = found.span(1)
+    start, stop = found.start(1), found.start(1) + len(call)
     first, last = new_lines(text, min(found.end() + 1, len(text)))
     if tool == "edit" and last > first:
         key, stop = key + "\n" + text[first:last].replace("\r\n", "\n"), last
