@@ -174,6 +174,8 @@ def test_roft_trains_on_rows(row, tmp_path, model_folder):
     flags = [*SCRIPTS["roft"].flags, "--env", "swe", "--data", str(data), "--updates", "1"]
     flags += ["--env-args", json.dumps({"checkouts": str(tmp_path / "checkouts")})]
     flags += ["--model", model_folder("llama"), "--max-turns", "1", "--tasks-per-update", "1"]
+    # pytest's output holds a time, so the samples differ by run. Of this many, some surely end.
+    flags += ["--retrospections", "16", "--max-retrospection-tokens", "300"]
     roft.main([*flags, "--out", str(tmp_path / "run")])
     run = everything(tmp_path / "run")
     assert run["metrics"][0]["target_tokens"] > 0 and "local checkouts" in run["eval"]["data"]
