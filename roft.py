@@ -5,8 +5,8 @@ arXiv 2609.35741.
 
 The agent makes one attempt at a task. Shown a record of it, the same model writes K retrospections:
 what it decided, what the evidence was, and what it would do next time. It is fine-tuned on those
-words. There is no reward, no advantage, no reference model and no teacher, and a failed attempt
-counts as much as a success. Later attempts see no retrospection: only the weights carry it.
+words. The loss has no reward, advantage, reference model or teacher, and a failed attempt counts
+as much as a success. Later attempts see no retrospection: only the weights carry it.
 
 For a task x, an attempt tau and its feedback v:
 
@@ -22,10 +22,11 @@ below 1 it moves the model towards its likelier explanations. `train`, at the en
 Where we depart from the paper (docs/roft.md has more):
   - The prompts are in our own words, and sampling waits for each update, so no attempt is stale.
   - For --weighting evidence and correction, the starting model labels sentences, not a larger one.
-  - A small model first clones an imperfect demonstrator's actions. It is shown no retrospection.
+  - A small model first clones an imperfect demonstrator's actions, and rehearses its own small
+    talk so that it keeps its prose. It is shown no retrospection.
 
     python roft.py                                  # SmolLM2-135M on a laptop, Qwen on a GPU
-    python roft.py --env swe --data rows.jsonl      # SWE-bench's or SWE-rebench's tasks
+    python roft.py --preset paper --data rows/      # SWE-bench's or SWE-rebench's tasks
     python roft.py --prompt my_instruction.txt      # steer what it learns by what it is asked
 """
 

@@ -1,4 +1,4 @@
-"""Runs a generated repository's tests, and reports as pytest does, which takes 20 times as long."""
+"""Runs a generated repository's tests, and reports as pytest does, which is slow to start."""
 
 import os
 import runpy
