@@ -122,6 +122,13 @@ def test_a_record_that_leaves_no_room_and_a_crashed_attempt_get_no_retrospection
     assert 0 < result["metrics"][0]["errors"] == 8 - len(result["retrospections"])
 
 
+def test_batches_that_the_environment_lost_are_not_blamed_on_the_retrospections(run, capsys):
+    result = run("--env", f"{WORLDS}:DownInTraining", "--collapse-tokens", 5, "--max-context", 2048)
+    assert [row["rejected_rate"] for row in result["metrics"]] == [1, 1]
+    (warning,) = [line for line in capsys.readouterr().out.splitlines() if "warning:" in line]
+    assert "no server" in warning
+
+
 def test_two_collapsed_batches_in_a_row_stop_the_run_also_across_a_resume(
     run, monkeypatch, chat, tmp_path, capsys
 ):
