@@ -136,6 +136,7 @@ def tables(results: Path) -> dict[str, str]:
     seeds = {name: figures.load(results / name) for name in EXPERIMENTS}
     made = {name: figures.table(EXPERIMENTS[name], own) for name, own in seeds.items()}
     for name in filter(seeds.get, seeds):
+        made[name] += figures.breakdown(EXPERIMENTS[name], seeds[name])
         made[name] += f"{figures.cost(seeds[name])}\n![Training curves](plots/{name}.png)\n"
     for method, own in groupby(claims.CLAIMS, lambda claim: claim.method):
         made[method] = claims.table(list(own), seeds)

@@ -40,6 +40,21 @@ def test_a_peak_is_each_seeds_highest_value_and_is_left_blank_where_nothing_was_
     assert last == ["Highest `ratio`", "---", "", "4.50", ""]
 
 
+def test_a_breakdown_averages_the_methods_seeds_for_each_kind_of_task():
+    def run(*rates):
+        phases = [{"kinds": {"b": {"success": r, "n": 9}, "a": {"success": r / 2}}} for r in rates]
+        return {"eval": dict(zip(("before", "after"), phases, strict=True))}
+
+    experiment = Experiment(2, {"ours": "", "theirs": ""}, ("score", "success"), by="kinds")
+    seeds = {0: {"theirs": run(0, 0), "ours": run(0.1, 0.6)}, 1: {"ours": run(0.3, 1)}}
+    assert figures.breakdown(experiment, seeds).splitlines()[1:] == [
+        "| Start → ours | `success` |",
+        "| --- | --- |",
+        "| a | 10 → 40 |",
+        "| b | 20 → 80 |",
+    ]
+
+
 def test_a_seed_that_was_resumed_is_not_timed():
     took = lambda minutes: {"minutes": minutes, "gigabytes": minutes / 10}  # noqa: E731
     seeds = {0: {"a": took(3), "b": took(5)}, 1: {"a": took(90), "b": {}}, 2: {"a": took(12)}}

@@ -15,6 +15,7 @@ class Experiment:
     numbers: tuple[str, ...] = ("success",)  # of eval.json. The first is what is compared
     curve: str = "success"  # of metrics.jsonl
     peaks: tuple[str, ...] = ()  # of metrics.jsonl too: the table shows their highest values
+    by: str = ""  # an entry of eval.json that has the numbers again, for each kind of task
     own_starts: bool = False  # the arms start apart, so the table shows each one's start
 
 
@@ -33,14 +34,18 @@ COPE_ABLATIONS = {
 }
 TRCA = {"TRCA": "", "GRPO": "--advantage grpo", "GiGPO": "--advantage gigpo"}
 TRCA_ABLATIONS = {"lambda = 0": "--rubric-lambda 0", "lambda = 1": "--rubric-lambda 1"}
-DELOOP = {"DeLoop": "", "SFT": "--loss sft", "blocker": "--blocker --eval-only"}
+SAME_PAIRS = "--pairs {first}/pairs.jsonl"  # the same start would only mine them again
+DELOOP = {"DeLoop": "", "SFT": f"--loss sft {SAME_PAIRS}", "blocker": "--blocker --eval-only"}
 DELOOP_ABLATIONS = {
     "IPO": "--loss ipo",
-    "KTO": "--loss kto",
+    "KTO": f"--loss kto {SAME_PAIRS}",
     "truncated history": "--memory truncate --history-tokens 40",
     "full history": "--memory full",
 }
-LOOPS: dict[str, Any] = {"numbers": ("loop_rate", "success"), "curve": "margin"}
+LOOPS: dict[str, Any] = {
+    "numbers": ("loop_rate", "success", "valid_action_rate", "duplicate_proposals"),
+    "curve": "margin",
+}
 
 # GRPO gets as many episodes as Agent-Reflex's three stages play together.
 REFLEX, CLEAN_GRPO = "agent_reflex.py", "--stages orpo --noisy-share 0 --no-opd --noise-tasks 0"
@@ -72,11 +77,12 @@ EXPERIMENTS = {
             "no UR": f"{REFLEX} --model tiny {AFTER_RSD} --no-ur",
         },
         numbers=FAULTS,
+        by="noise",
     ),
     "deloop-tiny": Experiment(2, {"DeLoop": "deloop.py --model tiny"}, **LOOPS),
     "cope-smol": Experiment(3, variants("cope.py", COPE)),
     "trca-smol": Experiment(3, variants("trca.py", TRCA)),
-    "deloop-smol": Experiment(3, variants("deloop.py", DELOOP), **LOOPS),
+    "deloop-smol": Experiment(3, variants("deloop.py", DELOOP), by="categories", **LOOPS),
     "deloop-ablations": Experiment(
         1, variants("deloop.py", DELOOP_ABLATIONS), own_starts=True, **LOOPS
     ),
@@ -91,6 +97,7 @@ EXPERIMENTS = {
             "no OPD": f"{REFLEX} {AFTER_RESFT} --no-opd",
         },
         numbers=FAULTS,
+        by="noise",
     ),
     "cope-webshop": Experiment(
         1,

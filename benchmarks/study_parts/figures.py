@@ -93,6 +93,27 @@ def table(experiment: Experiment, seeds: dict[int, Seed]) -> str:
     return markdown(lines)
 
 
+def breakdown(experiment: Experiment, seeds: dict[int, Seed]) -> str:
+    """The method's numbers before and after on each kind of task, as means over the seeds."""
+    if not experiment.by:
+        return ""
+    method = next(iter(experiment.arms))
+    runs = [seed[method]["eval"] for seed in seeds.values()]
+    kinds = runs[0]["before"][experiment.by]
+
+    def change(kind: str, number: str) -> str:
+        before, after = (
+            fmean(outcome(run[phase][experiment.by][kind], number) for run in runs)
+            for phase in ("before", "after")
+        )
+        return f"{before:.0f} → {after:.0f}"
+
+    numbers = [number for number in experiment.numbers if number in next(iter(kinds.values()))]
+    header = [f"Start → {method}", *(f"`{number}`" for number in numbers)]
+    body = [[kind, *(change(kind, number) for number in numbers)] for kind in sorted(kinds)]
+    return "\n" + markdown([header, *body])
+
+
 def cost(seeds: dict[int, Seed]) -> str:
     """What a seed took, of those whose every arm ran in one piece."""
     timed = [[*s.values()] for s in seeds.values() if all("minutes" in arm for arm in s.values())]
