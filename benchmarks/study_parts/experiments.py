@@ -37,7 +37,7 @@ TRCA_ABLATIONS = {"lambda = 0": "--rubric-lambda 0", "lambda = 1": "--rubric-lam
 SAME_PAIRS = "--pairs {first}/pairs.jsonl"  # the same start would only mine them again
 DELOOP = {"DeLoop": "", "SFT": f"--loss sft {SAME_PAIRS}", "blocker": "--blocker --eval-only"}
 DELOOP_ABLATIONS = {
-    "IPO": "--loss ipo",
+    "IPO": "--loss ipo --beta 1",  # asks for 1/2 nat a token, about the gap that DPO reaches
     "KTO": f"--loss kto {SAME_PAIRS}",
     "truncated history": "--memory truncate --history-tokens 40",
     "full history": "--memory full",
