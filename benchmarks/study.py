@@ -72,7 +72,7 @@ def run_seed(name: str, seed: int, runs: Path, results: Path, data: Path, thread
         start = json.loads((out / "checkpoint" / "state.json").read_bytes())["start"]
         places = {"first": str(out), "start": start} | places
         record = figures.record(out) | json.loads((out / "study.json").read_bytes())
-        kept = {experiment.curve, "success", *experiment.peaks}
+        kept = {experiment.curve, "success", *experiment.peaks, *experiment.means}
         curves = {name: values for name, values in sorted(record["curves"].items()) if name in kept}
         records[arm] = {"command": command, **record, "curves": curves}
     lines = [f"{json.dumps(arm)}: {json.dumps(record)}" for arm, record in records.items()]

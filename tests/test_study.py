@@ -30,14 +30,15 @@ def test_a_table_has_every_seed():
     ]
 
 
-def test_a_peak_is_each_seeds_highest_value_and_is_left_blank_where_nothing_was_measured():
-    experiment = Experiment(2, {"ours": "", "theirs": ""}, peaks=("ratio",))
+def test_peaks_and_means_are_taken_within_a_seed_and_left_blank_where_nothing_was_measured():
+    experiment = Experiment(2, {"ours": "", "theirs": ""}, peaks=("ratio",), means=("ratio",))
     seeds = {
         seed: {"ours": arm(0, 1, ratio=curve), "theirs": arm(0, 1, ratio=[None])}
         for seed, curve in enumerate([[1, None, 3], [6, 2, None]])
     }
-    last = [line.split("|")[-2].strip() for line in figures.table(experiment, seeds).splitlines()]
-    assert last == ["Highest `ratio`", "---", "", "4.50", ""]
+    lines = [line.split("|") for line in figures.table(experiment, seeds).splitlines()]
+    assert [line[-3].strip() for line in lines] == ["Highest `ratio`", "---", "", "4.50", ""]
+    assert [line[-2].strip() for line in lines] == ["Mean `ratio`", "---", "", "3.00", ""]
 
 
 def test_a_breakdown_averages_the_methods_seeds_for_each_kind_of_task():

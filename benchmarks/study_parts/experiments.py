@@ -15,6 +15,7 @@ class Experiment:
     numbers: tuple[str, ...] = ("success",)  # of eval.json. The first is what is compared
     curve: str = "success"  # of metrics.jsonl
     peaks: tuple[str, ...] = ()  # of metrics.jsonl too: the table shows their highest values
+    means: tuple[str, ...] = ()  # and of these, their means over the updates
     by: str = ""  # an entry of eval.json that has the numbers again, for each kind of task
     own_starts: bool = False  # the arms start apart, so the table shows each one's start
 
@@ -81,13 +82,19 @@ EXPERIMENTS = {
     ),
     "deloop-tiny": Experiment(2, {"DeLoop": "deloop.py --model tiny"}, **LOOPS),
     "cope-smol": Experiment(3, variants("cope.py", COPE)),
-    "trca-smol": Experiment(3, variants("trca.py", TRCA)),
+    "trca-smol": Experiment(
+        3,
+        variants("trca.py", TRCA),
+        means=("groups_without_success", "failed_steps_with_signal", "steps_with_advantage"),
+    ),
     "deloop-smol": Experiment(3, variants("deloop.py", DELOOP), by="categories", **LOOPS),
     "deloop-ablations": Experiment(
         1, variants("deloop.py", DELOOP_ABLATIONS), own_starts=True, **LOOPS
     ),
     "roft-smol": Experiment(
-        3, {"ROFT": "roft.py", "GRPO": "cope.py --aux none --env swe --model {start}"}
+        3,
+        {"ROFT": "roft.py", "GRPO": "cope.py --aux none --env swe --model {start}"},
+        means=("prose_rate",),
     ),
     "agent_reflex-smol": Experiment(
         3,

@@ -76,20 +76,21 @@ def table(experiment: Experiment, seeds: dict[int, Seed]) -> str:
         return "Not run.\n"
     (number, *others), shown = experiment.numbers, [rows(experiment, s) for s in seeds.values()]
     header = ["", f"`{number}`, seed {', '.join(map(str, seeds))}", "Mean", "Greedy"]
-    header += [f"`{name}`" for name in others] + [f"Highest `{name}`" for name in experiment.peaks]
-    lines = [header]
+    logged = {f"peak_{name}": f"Highest `{name}`" for name in experiment.peaks}
+    logged |= {f"mean_{name}": f"Mean `{name}`" for name in experiment.means}
+    lines = [[*header, *(f"`{name}`" for name in others), *logged.values()]]
     for label in shown[0]:
         own = [seed[label] for seed in shown]
         means = [
             f"{fmean(outcome(phase, name) for phase in own):.1f}" if name in own[0] else ""
             for name in (number, f"greedy_{number}", *others)
         ]
-        peaks = [
+        trained = [
             f"{fmean(phase[name] for phase in own):.2f}" if name in own[0] else ""
-            for name in (f"peak_{name}" for name in experiment.peaks)
+            for name in logged
         ]
         each = ", ".join(f"{outcome(phase, number):.1f}" for phase in own)
-        lines.append([label, each, *means, *peaks])
+        lines.append([label, each, *means, *trained])
     return markdown(lines)
 
 
