@@ -36,7 +36,11 @@ COPE_ABLATIONS = {
 TRCA = {"TRCA": "", "GRPO": "--advantage grpo", "GiGPO": "--advantage gigpo"}
 TRCA_ABLATIONS = {"lambda = 0": "--rubric-lambda 0", "lambda = 1": "--rubric-lambda 1"}
 SAME_PAIRS = "--pairs {first}/pairs.jsonl"  # the same start would only mine them again
-DELOOP = {"DeLoop": "", "SFT": f"--loss sft {SAME_PAIRS}", "blocker": "--blocker --eval-only"}
+DELOOP = {
+    "DeLoop": "",
+    "SFT": f"--loss sft --lr 2e-5 {SAME_PAIRS}",  # at DPO's rate it loses dev successes
+    "blocker": "--blocker --eval-only",
+}
 DELOOP_ABLATIONS = {
     "IPO": "--loss ipo --beta 1",  # asks for 1/2 nat a token, about the gap that DPO reaches
     "KTO": f"--loss kto {SAME_PAIRS}",
