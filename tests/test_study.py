@@ -39,6 +39,9 @@ def test_peaks_and_means_are_taken_within_a_seed_and_left_blank_where_nothing_wa
     lines = [line.split("|") for line in figures.table(experiment, seeds).splitlines()]
     assert [line[-3].strip() for line in lines] == ["Highest `ratio`", "---", "", "4.50", ""]
     assert [line[-2].strip() for line in lines] == ["Mean `ratio`", "---", "", "3.00", ""]
+    without = {"ours": arm(0, 1), "theirs": arm(0, 1)}
+    for more in ({-1: without} | seeds, seeds | {2: without}):
+        assert figures.table(experiment, more).splitlines()[3].endswith("| 4.50 | 3.00 |")
 
 
 def test_a_breakdown_averages_the_methods_seeds_for_each_kind_of_task():

@@ -85,10 +85,8 @@ def table(experiment: Experiment, seeds: dict[int, Seed]) -> str:
             f"{fmean(outcome(phase, name) for phase in own):.1f}" if name in own[0] else ""
             for name in (number, f"greedy_{number}", *others)
         ]
-        trained = [
-            f"{fmean(phase[name] for phase in own):.2f}" if name in own[0] else ""
-            for name in logged
-        ]
+        kept = [[phase[name] for phase in own if name in phase] for name in logged]
+        trained = [f"{fmean(values):.2f}" if values else "" for values in kept]
         each = ", ".join(f"{outcome(phase, number):.1f}" for phase in own)
         lines.append([label, each, *means, *trained])
     return markdown(lines)
