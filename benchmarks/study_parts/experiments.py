@@ -112,7 +112,7 @@ EXPERIMENTS = {
     ),
     "cope-webshop": Experiment(
         1,
-        {"CoPE": "cope.py --data {data}/webshop --updates 6 --eval-tasks 100"},
+        {"CoPE": "cope.py --data {data}/webshop --warm-start 40 --updates 6 --eval-tasks 100"},
         numbers=("success", "score"),
     ),
 }
