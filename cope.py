@@ -584,7 +584,8 @@ def diagnose(metrics: dict[str, float]) -> Iterator[str]:
     if metrics["groups_without_success"] == 1:
         yield (
             "No signal: no episode of a batch succeeded, so there is no advantage and no success "
-            "to forecast. Try a longer --warm-start, a larger --group-size or a stronger --model."
+            "to forecast. Many such batches harm the policy, as the entropy bonus goes on. "
+            "Try a longer --warm-start, a larger --group-size or a stronger --model."
         )
     elif metrics["tied_groups"] == 1:
         yield (

@@ -163,6 +163,14 @@ def test_a_batch_without_signal_says_so_and_what_to_try(run, capsys):
     assert printed.count("No signal") == 1 and "Try a longer --warm-start" in printed
 
 
+def test_without_signal_it_is_the_entropy_bonus_that_moves_the_policy(run):
+    def first_norm(name, *flags):
+        out = run(name, "--env", f"{WORLDS}:Hopeless", *flags)
+        return lines(out / "metrics.jsonl")[0]["grad_norm"]
+
+    assert first_norm("with") > 100 * first_norm("without", "--entropy-coef", "0")
+
+
 def test_the_signs_of_an_untaught_forecast_are_named():
     healthy = {"groups_without_success": 0.5, "tied_groups": 0.5, "truncated_rate": 0.0}
     assert not list(cope.diagnose(healthy | {"aux_grad_ratio": 1.4}))
