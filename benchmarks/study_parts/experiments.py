@@ -113,6 +113,9 @@ EXPERIMENTS = {
     "cope-webshop": Experiment(
         1,
         {"CoPE": "cope.py --data {data}/webshop --warm-start 40 --updates 6 --eval-tasks 100"},
-        numbers=("success", "score"),
+        numbers=("success", "score", "valid_action_rate"),
+        curve="score",
+        peaks=("entropy",),
+        means=("groups_without_success",),
     ),
 }
