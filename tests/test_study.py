@@ -134,3 +134,16 @@ def test_a_study_that_stopped_goes_on_and_repeats_nothing(model_folder, tmp_path
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="grad_norm"):
         study.plot((folder / "one",), ("sucess",), tmp_path / "b.png")
+
+
+def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    headlines = re.findall(r"^\| \[(.+?)\]\(docs/results.md#(.+?)\) \|(.*)\|$", readme, re.M)
+    assert len(headlines) == 5
+    for method, name, rest in headlines:
+        seeds = figures.load(study.RESULTS / name)
+        table = [row.split(" | ") for row in figures.table(EXPERIMENTS[name], seeds).splitlines()]
+        means = {row[0].lstrip("| "): row[2] for row in table}
+        _, count, start, after, baseline, _ = (cell.strip() for cell in rest.split("|"))
+        assert (int(count), start, after) == (len(seeds), means["start"], means[method])
+        assert baseline.split(", ")[0] == means[baseline.split()[1]]
