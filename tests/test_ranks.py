@@ -55,6 +55,11 @@ def test_two_ranks_give_one_ranks_gradient_and_step(
     assert any(two["idle"]) == (case.rows != 7)
 
 
+# Adam steps by the sign of a gradient that is only rounding error, so one rank's weights and two
+# ranks' part in proportion to the rate. At the other tests' rate, that can change a sampled token.
+GENTLY = ["--lr", "1e-3"]
+
+
 def assert_same_run(actual, expected):
     a, b = everything(actual), everything(expected)
     assert (a["episodes"], a["eval"]) == (b["episodes"], b["eval"])
@@ -71,7 +76,7 @@ def assert_same_run(actual, expected):
 def test_a_checkpoint_from_two_ranks_resumes_on_one(
     script, device, model_folder, tmp_path, lora_rank
 ):
-    flags = [*script.flags, "--model", model_folder("llama"), "--device", device]
+    flags = [*script.flags, *GENTLY, "--model", model_folder("llama"), "--device", device]
     flags += ["--lora-rank", lora_rank]
     done = torchrun(script.module.__file__, *flags, "--out", tmp_path / "two")
     assert done.stdout.count("Before training: ") == 1
@@ -84,7 +89,7 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(
 @pytest.mark.slow
 @one_script
 def test_a_checkpoint_from_one_rank_resumes_on_two(script, device, model_folder, tmp_path):
-    flags = [*script.flags, "--model", model_folder("qwen2"), "--device", device]
+    flags = [*script.flags, *GENTLY, "--model", model_folder("qwen2"), "--device", device]
     script.module.main([*flags, "--out", str(tmp_path / "two")])
     torchrun(script.module.__file__, "--resume", "--out", tmp_path / "two", "--updates", "4")
     script.module.main([*flags, "--out", str(tmp_path / "one"), "--updates", "4"])
