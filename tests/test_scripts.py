@@ -77,7 +77,8 @@ def test_four_updates_equal_two_and_a_resume(script, model_folder, tmp_path, lor
 @pytest.mark.parametrize("script", ["cope", "trca"], indirect=True)
 def test_an_update_and_an_evaluation_on_real_data(script, request, tmp_path, env, data, kinds):
     flags = [*script.flags, "--env", env, "--data", str(request.getfixturevalue(data))]
-    flags += "--model tiny --warm-start 40 --warm-batch 2 --warm-skill 1 --max-turns 3".split()
+    # TRCA trains only on actions, so the warm start must be long enough to teach their form.
+    flags += "--model tiny --warm-start 80 --warm-batch 2 --warm-skill 1 --max-turns 3".split()
     flags += "--max-reply-tokens 32 --updates 1 --lr 1e-4".split()
     script.module.main([*flags, "--out", str(tmp_path)])
     run = everything(tmp_path)
