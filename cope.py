@@ -132,6 +132,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {
         "model": "tiny", "updates": 40, "tasks_per_update": 8, "lr": 1e-4,
         "warm_start": 600, "warm_batch": 32, "warm_lr": 3e-3,
+        "invalid_filter": True,  # steadier at this size: see docs/cope.md
     },
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 12, "tasks_per_update": 4,

@@ -25,13 +25,16 @@ def variants(command: str, flags: dict[str, str]) -> dict[str, str]:
 
 
 COPE = {"CoPE": "", "GRPO": "--aux none"}
-COPE_ABLATIONS = {
-    "K = 0": "--horizon 0",
-    "K = 4": "--horizon 4",
-    "no success filter": "--no-success-filter",
-    "no group normalisation": "--no-group-norm",
+UNFILTERED = "--no-invalid-filter"  # as in the paper. The tiny preset turns the filter on
+COPE_TINY = {
+    "CoPE": UNFILTERED,
+    "GRPO": "--aux none",
+    "K = 0": f"{UNFILTERED} --horizon 0",
+    "K = 4": f"{UNFILTERED} --horizon 4",
+    "no success filter": f"{UNFILTERED} --no-success-filter",
+    "no group normalisation": f"{UNFILTERED} --no-group-norm",
     "invalid-action filter": "--invalid-filter",
-    "format not taught": "--no-teach-forecast",
+    "format not taught": f"{UNFILTERED} --no-teach-forecast",
 }
 TRCA = {"TRCA": "", "GRPO": "--advantage grpo", "GiGPO": "--advantage gigpo"}
 TRCA_ABLATIONS = {"lambda = 0": "--rubric-lambda 0", "lambda = 1": "--rubric-lambda 1"}
@@ -63,7 +66,7 @@ FAULTS = ("noisy_success", "success")
 EXPERIMENTS = {
     "cope-tiny": Experiment(
         5,
-        variants("cope.py --model tiny", COPE | COPE_ABLATIONS),
+        variants("cope.py --model tiny", COPE_TINY),
         peaks=("grad_norm", "aux_grad_ratio", "truncated_rate"),
     ),
     "trca-tiny": Experiment(5, variants("trca.py --model tiny", TRCA | TRCA_ABLATIONS)),
