@@ -26,6 +26,7 @@ Where we depart from the paper (docs/cope.md has more):
     a long reply is a product of many, and would nearly always be clipped.
   - A small model first clones an imperfect demonstrator, and is taught the forecast's format with
     it. Untaught, L_AF is mostly a formatting loss, and its gradient drowns the policy's.
+  - The tiny preset leaves refused actions out of forecasts, as the authors' code does.
 
     python cope.py --env webshop                # SmolLM2-135M on a laptop, Qwen on a GPU
     python cope.py --env webshop --model tiny   # a few minutes, offline
@@ -132,7 +133,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {
         "model": "tiny", "updates": 40, "tasks_per_update": 8, "lr": 1e-4,
         "warm_start": 600, "warm_batch": 32, "warm_lr": 3e-3,
-        "invalid_filter": True,  # steadier at this size: see docs/cope.md
+        "invalid_filter": True,  # steadier at this size, though no cure for a collapse
     },
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 12, "tasks_per_update": 4,
