@@ -439,7 +439,8 @@ def mine_episodes(
     play: Callable[..., list[Episode]], pool: list[str], survey: Survey, run: Run, args: Args
 ) -> tuple[list[Pair], list[Targets]]:
     """Plays training tasks until there are enough pairs: as text to save, and as tokens."""
-    pairs, targets, size = [], [], args.episodes_at_once
+    pairs: list[Pair] = []
+    targets, size = [], args.episodes_at_once
     shown: list[Episode] = []
     with tqdm(desc="mining pairs", total=args.mine_pairs) as progress:
         for batch, played in enumerate(range(0, args.mine_episodes, size), 1):
@@ -448,6 +449,9 @@ def mine_episodes(
             seeds = [stable_seed(args.seed, "mine", played + i) for i in range(len(tasks))]
             episodes = play(tasks, seeds, args.temperature)
             run.log_episodes("mine", 0, episodes)
+            failed = run.streak("failed", all(episode.end == "error" for episode in episodes))
+            if pairs and 0 < failed < 3:  # a short outage must not cost the pairs so far
+                continue
             for episode in usable(episodes):
                 found, turns = survey.add(log := Log.of(episode)), episode.turns
                 pairs += [log.pair(loop, recovery) for loop, recovery in found]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -10,7 +11,7 @@ from helpers import WORLDS, everything, lines, user
 from scripts import SCRIPTS
 
 import deloop
-from common import Environments, Log, Reply, read_logs
+from common import Environments, Log, Reply, Run, UserError, read_logs
 from deloop import Args
 
 QUICK = SCRIPTS["deloop"].flags
@@ -147,6 +148,22 @@ def test_mining_a_runs_own_episodes_gives_its_pairs_again(run, tmp_path):
     again = [p.as_row() for p in deloop.Survey().pairs_of(read_logs([str(tmp_path / "log")]))]
     assert [p | {"run": 0} for p in again] == [p | {"run": 0} for p in lines(run / "pairs.jsonl")]
     assert len(list(read_logs([str(run)]))) == len(lines(run / "episodes.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("batches", "pairs"), [("+--+--", 2), ("+---+", None), ("-+", None)], ids=str
+)
+def test_mining_outlasts_two_batches_that_the_environment_lost_once_it_has_a_pair(
+    chat, tmp_path, batches, pairs
+):
+    looping, _ = play(chat)
+    crashed = replace(looping, end="error", extra={"error": "no server"})
+    played = iter([looping if batch == "+" else crashed] for batch in batches)
+    args = replace(ARGS, episodes_at_once=1, mine_episodes=len(batches), out=str(tmp_path))
+    stops = nullcontext() if pairs else pytest.raises(UserError, match="no server")
+    with stops, Run(args, "DeLoop") as run:
+        found, _ = deloop.mine_episodes(lambda *_: next(played), ["a"], deloop.Survey(), run, args)
+        assert len(found) == pairs
 
 
 def test_several_files_of_pairs_are_trained_on_together(run, model_folder, tmp_path):
