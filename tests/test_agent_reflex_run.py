@@ -68,7 +68,9 @@ def test_a_run_leaves_each_stages_files_and_an_evaluation_after_each(whole):
     assert len(lines(whole / "resft_metrics.jsonl")) == -(-len(kept) // 4)
     first, second = made["metrics"]
     assert first["kl"] < 1e-9 < second["kl"] and first["teacher_abs_gap"] > 0
-    assert "<rt>0." in page and "analyser (rules)" in page
+    assert "analyser (rules)" in page
+    # The gate shades only its own number: a token whose gate is 0 still has its advantage.
+    assert re.search(r'<mark class="policy">[^<]*</mark><rt style="--gate: (0\.\d\d)">\1<', page)
 
 
 def test_under_lora_the_reference_is_still_the_fine_tuned_model(flags, tmp_path):
