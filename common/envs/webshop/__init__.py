@@ -11,7 +11,7 @@ from ...records import Action, Message, Step
 from ..parsing import find_action
 from .generated import Generated
 from .official import FILES, Official
-from .pages import TABS, Page, compact, original
+from .pages import ITEM_WORDS, TABS, Page, compact, first_words, original, short, short_row
 from .reward import meets_option, score
 from .shop import Product
 
@@ -20,7 +20,6 @@ SYSTEM = (
     "click[item code], click[option], click[buy now], click[< prev], click[next >], "
     "click[description] or click[features]."
 )
-RENDERINGS = {"compact": compact, "original": original}
 # An action opens a line or follows a label, so that one mentioned in passing is not carried out.
 # It ends at its balancing bracket or, failing that, at the line's last.
 ACTION = re.compile(
@@ -37,12 +36,13 @@ class WebShop:
     def __init__(
         self,
         data: str | None = None,
-        pages: str = "compact",
+        pages: str | None = None,
         catalogue: str | None = None,
         goals: str | None = None,
     ) -> None:
+        self.pages = pages or ("compact" if data is None else "short")
         for name, value, known in [
-            ("pages", pages, [*RENDERINGS]),
+            ("pages", self.pages, ["short", "compact", "original"]),
             ("catalogue", catalogue or "small", [*FILES]),
             ("goals", goals or "human", ["synthetic", "human"]),
         ]:
@@ -55,8 +55,7 @@ class WebShop:
             if data is None
             else load_official(Path(data).expanduser(), catalogue, goals)
         )
-        self.description = self.source.description
-        self.render = RENDERINGS[pages]
+        self.description = self.source.description + ", short pages" * (self.pages == "short")
 
     def tasks(self, split: str) -> list[str]:
         return self.source.tasks(split)
@@ -64,8 +63,9 @@ class WebShop:
     def reset(self, task: str, *, seed: int) -> Step:
         self.shop, self.goal = self.source.open(task)
         self.page = Page()
+        system = SYSTEM.replace("item code", "item number") if self.pages == "short" else SYSTEM
         return Step(
-            messages=[{"role": "system", "content": SYSTEM}, self.view()],
+            messages=[{"role": "system", "content": system}, self.view()],
             facts={"instruction": self.goal.instruction, **self.facts()},
         )
 
@@ -76,16 +76,17 @@ class WebShop:
 
     def step(self, action: Action | None) -> Step:
         verb, _, argument = action.key[:-1].partition("[") if action else ("", "", "")
+        before = self.page
         if verb == "search" and argument:
             self.page = Page(kind="results", query=argument, results=self.shop.search(argument))
         elif verb == "click" and argument in (links := self.links()):
             self.page = links[argument]
         else:  # the original repeats the page and says nothing
             refusal = {"role": "user", "content": "Invalid action."}
-            message = refusal if self.render is compact else self.view()
+            message = self.view() if self.pages == "original" else refusal
             return Step(messages=[message], valid=False, facts=self.facts())
         if self.page.kind != "done":
-            return Step(messages=[self.view()], facts=self.facts())
+            return Step(messages=[self.view(before)], facts=self.facts())
         reward = score(self.page.item, self.page.chosen.values(), self.goal)
         return Step(
             messages=[self.view()],
@@ -105,7 +106,10 @@ class WebShop:
             if page.number > 1:
                 links["< prev"] = replace(page, number=page.number - 1)
             links["next >"] = replace(page, number=page.number + 1)
-            links |= {p.asin.lower(): replace(page, kind="item", product=p) for p in page.listed}
+            for rank, product in page.ranked.items():
+                links[product.asin.lower()] = replace(page, kind="item", product=product)
+                if self.pages == "short":
+                    links[str(rank)] = links[product.asin.lower()]
         elif page.kind == "item":
             links["< prev"] = replace(page, kind="results", product=None, chosen={})
             links |= {tab: replace(page, kind=tab) for tab in TABS}
@@ -116,19 +120,26 @@ class WebShop:
             links["< prev"] = replace(page, kind="item")
         return links
 
-    def view(self) -> Message:
-        return {"role": "user", "content": self.render(self.page, self.goal.instruction)}
+    def view(self, before: Page | None = None) -> Message:
+        if self.pages == "short":
+            return {"role": "user", "content": short(self.page, before, self.goal.instruction)}
+        render = compact if self.pages == "compact" else original
+        return {"role": "user", "content": render(self.page, self.goal.instruction)}
 
     def facts(self) -> dict[str, object]:
         """What the page shows, and None for what it does not. The last page recalls the item."""
         page, item = self.page, self.page.product
         listed = [(product.title, product.price_tag) for product in page.listed]
+        title = item and item.title
+        if self.pages == "short":
+            listed = [short_row(product) for product in page.listed]
+            title = item and first_words(item.title, ITEM_WORDS)
         return {
             "page": page.kind,
             "query": page.query,
             "listed": listed if page.kind == "results" else None,
             "product": item and item.asin,
-            "title": item and item.title,
+            "title": title,
             "price": item and item.price_tag,
             "options": item and item.options,
             "chosen": page.chosen,
@@ -142,7 +153,7 @@ class WebShop:
         """
         page, goal, careless = self.page, self.goal, 1 - skill
         if page.kind == "start":  # habit: search for the kind of thing alone
-            return f"search[{goal.product.query if rng.random() < careless else goal.keywords}]"
+            return f"search[{goal.kind if rng.random() < careless else goal.keywords}]"
         if page.kind in TABS:
             return "click[< prev]"
         fitting = [product for product in page.listed if self.fits(product)]
@@ -150,7 +161,9 @@ class WebShop:
             if not page.listed or not (fitting or page.query == goal.keywords.strip().lower()):
                 return f"search[{goal.keywords}]"
             hasty = rng.random() < careless  # habit: open the first result
-            return f"click[{(page.listed if hasty or not fitting else fitting)[0].asin}]"
+            product = (page.listed if hasty or not fitting else fitting)[0]
+            rank = page.results.index(product) + 1
+            return f"click[{rank if self.pages == 'short' else product.asin}]"
         if fitting and page.item not in fitting and rng.random() >= careless:  # habit: settle
             return "click[< prev]"
         missing = [v for v in self.best_options(page.item) if v not in page.chosen.values()]

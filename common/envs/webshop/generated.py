@@ -70,6 +70,7 @@ def generate(task: str) -> tuple[Shop, Goal]:
     goal = Goal(
         instruction=f"Find a {material} {kind}, {wishes}, under ${cap}",
         keywords=f"{material} {kind}",
+        kind=kind,
         product=target,
         attributes=[material],
         options=options,

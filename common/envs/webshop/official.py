@@ -75,25 +75,37 @@ def draw_cap(price: float, rng: random.Random) -> tuple[float, str]:
     return cap, f", and price lower than {cap:.2f} dollars"
 
 
+def kind_named(product: Product, instruction: str) -> str:
+    """The words of the product's hidden kind that the instruction has too, or else its last few."""
+    words = instruction.lower().split()
+    stated = {word.strip(".,") for word in words}
+    named = [word for word in product.query.split() if word.strip(".,") in stated]
+    return " ".join(named or words[-3:])
+
+
 def goals_for(product: Product, entry: dict[str, Any], rng: random.Random) -> Iterator[Goal]:
     """A person's instruction is one goal. A synthetic one is a goal for each choice of options."""
     if entry.get("instruction") is None or not entry["instruction_attributes"]:
         return
     cap, cap_text = draw_cap(product.price, rng)
     text = expect(entry["instruction"], str, "instruction")
-    if "instruction_options" in entry:
+    kind = kind_named(product, text.strip("."))
+    if "instruction_options" in entry:  # a person words the options freely, so search for it all
         values = strings(entry["instruction_options"], "instruction_options")
-        variants = [(text.strip("."), [("", value) for value in values])]
+        variants = [(text.strip("."), text.strip("."), [("", value) for value in values])]
     else:
         choices = [[(name, v) for v in product.options[name]] for name in sorted(product.options)]
         variants = []
         for options in itertools.product(*choices):
             wishes = ", and ".join(f"{name}: {value}" for name, value in options)
-            variants.append((f"{text} with {wishes}" if wishes else text, list(options)))
-    for wording, wanted in variants:
+            # Options are the rarest words of a request, so they are what finds the product.
+            keywords = " ".join([kind, *(value for _, value in options)]) if options else text
+            variants.append((f"{text} with {wishes}" if wishes else text, keywords, list(options)))
+    for wording, keywords, wanted in variants:
         yield Goal(
             instruction=wording + cap_text,
-            keywords=text,
+            keywords=keywords,
+            kind=kind,
             product=product,
             attributes=strings(entry["instruction_attributes"], "instruction_attributes"),
             options=wanted,

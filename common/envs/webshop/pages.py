@@ -1,4 +1,4 @@
-"""Where a shopper is, and two ways to write that down."""
+"""The page that a shopper is on, and three ways to render it."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from .shop import Product
 
 PAGE_SIZE = 10
+ROW_WORDS, ITEM_WORDS = 6, 12  # of a title on short pages: in the results, and on its own page
 TABS = ("description", "features", "reviews")
 
 
@@ -23,6 +24,11 @@ class Page:
         return self.results[(self.number - 1) * PAGE_SIZE : self.number * PAGE_SIZE]
 
     @property
+    def ranked(self) -> dict[int, Product]:
+        """The listed products, by their rank among all the results."""
+        return dict(enumerate(self.listed, (self.number - 1) * PAGE_SIZE + 1))
+
+    @property
     def item(self) -> Product:
         assert self.product is not None, f"the {self.kind} page shows no single product"
         return self.product
@@ -31,6 +37,36 @@ class Page:
     def tab_text(self) -> list[str]:
         tabs = {"description": [self.item.description], "features": self.item.bullets}
         return [text.strip() for text in tabs.get(self.kind, []) if text]  # there are no reviews
+
+
+def first_words(title: str, count: int) -> str:
+    return " ".join(title.split()[:count])
+
+
+def short_row(product: Product) -> tuple[str, str]:
+    """A result's title and lowest price. Price caps are whole dollars, so cents are left out."""
+    dollars = product.price_tag.split()[0].partition(".")[0]
+    return first_words(product.title, ROW_WORDS), dollars
+
+
+def short(page: Page, before: Page | None, instruction: str) -> str:
+    """Compact pages with cut titles, ranks for item codes, and nothing repeated from `before`."""
+    if before and before.kind == page.kind == "item":  # an option was clicked
+        left = ", ".join(name for name in page.item.options if name not in page.chosen)
+        return f"Chosen: {'; '.join(page.chosen.values())}" + f". Not chosen: {left}" * bool(left)
+    if before and before.kind == page.kind == "results" and before.ranked == page.ranked != {}:
+        return "The same results."
+    if page.kind == "results":
+        rows = {rank: short_row(product) for rank, product in page.ranked.items()}
+        lines = [f"{rank}: {price} {title}" for rank, (title, price) in rows.items()]
+        return "\n".join(lines) or "No results."
+    if page.kind == "item":
+        lines = [f"{page.item.price_tag} {first_words(page.item.title, ITEM_WORDS)}"]
+        for name, values in page.item.options.items():
+            offer = f"{page.chosen[name]} chosen" if name in page.chosen else "; ".join(values)
+            lines.append(f"{name}: {offer}")
+        return "\n".join(lines)
+    return compact(page, instruction)
 
 
 def compact(page: Page, instruction: str) -> str:

@@ -24,7 +24,8 @@ class Product:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Goal:
     instruction: str
-    keywords: str  # the part of the instruction that the demonstrator searches for
+    keywords: str  # the demonstrator's good search, in words of the instruction
+    kind: str  # its vague search, also in words of the instruction
     product: Product  # the one that it was written for; others may satisfy it too
     attributes: list[str]
     options: list[tuple[str, str]]  # (name, value); the name is "" in goals that people wrote
