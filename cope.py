@@ -68,6 +68,7 @@ class Args:
     aux: Literal["forecast", "none", "sft", "echo"] = "forecast"  # CoPE, GRPO, or a rival loss
     horizon: int = 2  # K: a forecast holds the present action and K more
     aux_coef: float = 0.01  # lambda, the weight of the auxiliary loss
+    reduction: Literal["paper", "token_mean", "mixed"] = "paper"  # see build_targets
     success_filter: bool = True  # forecast only successful episodes
     group_norm: bool = True  # divide by the number of a group's episodes that are forecast
     invalid_filter: bool = False  # leave refused actions out of forecasts
@@ -145,8 +146,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "micro_batch_tokens": 4096, "warm_start": 100,
     },
     "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
-    "alfworld": {"max_turns": 20},  # these two go with --env, on top of any of the above
+    # These go on top of a preset, when the command has all that their name lists.
+    "alfworld": {"max_turns": 20},
     "searchqa": {"max_turns": 4},
+    "webshop --data": {"warm_skill": 0.6},
+    "laptop webshop --data": {
+        "updates": 12, "warm_start": 60, "warm_lr": 3e-4, "max_context": 1280,
+        "kl_coef": 0.0,  # saves a model and its pass: so short a run stays near its start anyway
+    },
 }  # fmt: skip
 
 FORECAST_PROMPT = "Forecast your next {n} actions, one per line."
@@ -191,15 +198,14 @@ def group_advantages(rewards: Sequence[float]) -> np.ndarray:
 
 
 def policy_targets(episode: Episode, advantage: float, weight: float) -> list[Target]:
-    """Eq. 1: all sampled tokens get the episode's advantage, and share its weight equally."""
-    tokens = sum(len(turn.reply.ids) for turn in episode.turns)
+    """Eq. 1's mean over turns. A turn's log-prob is the sum of its tokens', so each gets 1 / T."""
     return [
         Target(
             kind="policy",
             turn=t,
             prompt_ids=turn.prompt_ids,
             ids=turn.reply.ids,
-            weight=weight / tokens,
+            weight=weight / len(episode.turns),
             advantage=advantage,
             old_logprobs=turn.reply.logprobs,
         )
@@ -271,22 +277,46 @@ def echo_targets(episode: Episode, weight: float, chat: Chat) -> list[Target]:
     ]
 
 
+def token_mean(targets: list[Target], weight: float) -> list[Target]:
+    """The same targets, with `weight` shared equally among all their tokens."""
+    tokens = sum(len(target.ids) for target in targets)
+    return [replace(target, weight=weight / tokens) for target in targets]
+
+
 def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Args) -> list[Target]:
-    """Algorithm 1, lines 4 to 8, for one task. `task_weight` is 1 / the step's tasks."""
+    """Algorithm 1, lines 4 to 8, for one task. `task_weight` is 1 / the step's tasks.
+
+    --reduction token_mean makes both losses means over an episode's tokens, like the authors'
+    code. --reduction mixed does that to L_GRPO alone, which weakens it against L_AF.
+    """
     outcomes = [succeeded(episode) for episode in group]
     advantages = group_advantages(outcomes)
     weights = aux_weights(outcomes, success_filter=args.success_filter, group_norm=args.group_norm)
     targets = []
     for i, (episode, advantage, weight) in enumerate(zip(group, advantages, weights, strict=True)):
-        own = policy_targets(episode, float(advantage), task_weight / len(group))
+        policy_weight, aux_weight = task_weight / len(group), task_weight * weight
+        policy, aux = policy_targets(episode, float(advantage), policy_weight), []
         if args.aux == "forecast" and weight:
-            own += forecast_targets(episode, task_weight * weight, chat, args)
+            aux = forecast_targets(episode, aux_weight, chat, args)
         elif args.aux == "sft" and weight:
-            own += sft_targets(episode, task_weight * weight)
+            aux = sft_targets(episode, aux_weight)
         elif args.aux == "echo":
-            own += echo_targets(episode, task_weight / len(group), chat)
-        targets += [replace(target, episode=i) for target in own]
+            aux = echo_targets(episode, policy_weight, chat)
+        if args.reduction != "paper":
+            policy = token_mean(policy, policy_weight)
+        if args.reduction == "token_mean" and args.aux != "echo":  # ECHO's is a mean already
+            aux = token_mean(aux, aux_weight)
+        targets += [replace(target, episode=i) for target in policy + aux]
     return targets
+
+
+def has_signal(targets: list[Target], args: Args) -> bool:
+    """Whether a group has an advantage or an auxiliary target.
+
+    Without one, only the KL and entropy terms are left, and Adam takes a full step on a gradient
+    however small. So such a group is skipped, though it still counts in the denominators.
+    """
+    return any(t.advantage or (t.kind != "policy" and args.aux_coef) for t in targets)
 
 
 def token_loss(
@@ -561,24 +591,28 @@ def learn(
     args: Args,
     update: int,
 ) -> dict[str, float]:
-    """An optimiser step on each minibatch of groups, and the mean of their metrics."""
+    """An optimiser step on each minibatch of groups that has a signal, and their mean metrics."""
     every = args.grad_ratio_every
     measure_ratio = args.aux != "none" and every > 0 and (update - 1) % every == 0
-    steps, first_only = [], {}
+    steps: list[dict[str, float]] = []
+    totals: dict[str, float] = {"dropped_targets": 0}
     for i in range(min(args.minibatches, len(groups))):
-        part = groups[i :: args.minibatches]
-        built = [t for group in part for t in build_targets(group, 1 / len(part), chat, args)]
-        targets = [t for t in built if len(t.prompt_ids) + len(t.ids) <= args.max_context]
-        if i == 0 and measure_ratio and any(target.advantage for target in targets):
-            first_only["aux_grad_ratio"] = aux_grad_ratio(targets, policy, reference, args)
+        part, targets = groups[i :: args.minibatches], []
+        for group in part:
+            built = build_targets(group, 1 / len(part), chat, args)
+            fitting = [t for t in built if len(t.prompt_ids) + len(t.ids) <= args.max_context]
+            totals["dropped_targets"] += len(built) - len(fitting)
+            targets += fitting if has_signal(fitting, args) else []
+        if not targets:
+            continue
+        if not steps and measure_ratio and any(target.advantage for target in targets):
+            totals["aux_grad_ratio"] = aux_grad_ratio(targets, policy, reference, args)
         metrics = accumulate(targets, policy, reference, args)
         metrics["grad_norm"] = policy.step(optimizer, max_norm=args.max_grad_norm)
-        metrics["dropped_targets"] = len(built) - len(targets)
-        first_only.setdefault("logprob_gap", metrics["logprob_gap"])  # later ones have moved on
+        totals.setdefault("logprob_gap", metrics["logprob_gap"])  # later steps are off-policy
         steps.append(metrics)
-    if not steps:  # the environment failed in every episode
-        return {"loss": 0.0, "grad_norm": 0.0}
-    return {name: fmean(step[name] for step in steps) for name in steps[0]} | first_only
+    means = {name: fmean(step[name] for step in steps) for name in steps[0]} if steps else {}
+    return means | totals | {"optimizer_steps": len(steps)}
 
 
 def diagnose(metrics: dict[str, float]) -> Iterator[str]:
@@ -586,8 +620,8 @@ def diagnose(metrics: dict[str, float]) -> Iterator[str]:
     if metrics["groups_without_success"] == 1:
         yield (
             "No signal: no episode of a batch succeeded, so there is no advantage and no success "
-            "to forecast. Many such batches harm the policy, as the entropy bonus goes on. "
-            "Try a longer --warm-start, a larger --group-size or a stronger --model."
+            "to forecast. If that is common, try a longer --warm-start, a larger --group-size "
+            "or a stronger --model."
         )
     elif metrics["tied_groups"] == 1:
         yield (

@@ -36,6 +36,11 @@ COPE_TINY = {
     "invalid-action filter": "--invalid-filter",
     "format not taught": f"{UNFILTERED} --no-teach-forecast",
 }
+REDUCTIONS = {
+    "paper": "--reduction paper",
+    "mixed": "--reduction mixed",
+    "token mean": "--reduction token_mean",
+}
 TRCA = {"TRCA": "", "GRPO": "--advantage grpo", "GiGPO": "--advantage gigpo"}
 TRCA_ABLATIONS = {"lambda = 0": "--rubric-lambda 0", "lambda = 1": "--rubric-lambda 1"}
 SAME_PAIRS = "--pairs {first}/pairs.jsonl"  # the same start would only mine them again
@@ -113,12 +118,13 @@ EXPERIMENTS = {
         numbers=FAULTS,
         by="noise",
     ),
+    "cope-reductions": Experiment(
+        5, variants(f"cope.py --model tiny --eval-split dev {UNFILTERED}", REDUCTIONS)
+    ),
     "cope-webshop": Experiment(
-        1,
-        {"CoPE": "cope.py --data {data}/webshop --warm-start 40 --updates 6 --eval-tasks 100"},
+        2,
+        variants("cope.py --data {data}/webshop --eval-split dev", COPE),
         numbers=("success", "score", "valid_action_rate"),
-        curve="score",
-        peaks=("entropy",),
-        means=("groups_without_success",),
+        means=("tied_groups",),
     ),
 }

@@ -52,8 +52,8 @@ def check_numbers(args: Any) -> None:
 def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None) -> A:
     """`cls` from the command line, with every "auto" settled.
 
-    An entry of `presets` that is named after the environment, or after a flag that was given, is
-    laid over the chosen one.
+    Other entries of `presets` are laid over the chosen one, in order, if each word of their name
+    is the preset, the environment or a flag that was given: "laptop webshop --data", for example.
     """
 
     def parse(defaults: dict[str, Any]) -> Any:
@@ -81,9 +81,11 @@ def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[
     device, traits, preset = pick_device(args.device), origin(args.model), args.preset
     if preset == "auto":
         preset = "tiny" if "tiny" in traits else "gpu" if device.startswith("cuda") else "laptop"
-    defaults = presets[preset] | LIMITS.get(args.env, {}) | presets.get(args.env, {})
-    for name, value in asdict(args).items():
-        defaults |= presets.get(flag(name), {}) if value else {}
+    defaults = presets[preset] | LIMITS.get(args.env, {})
+    given = {preset, args.env, *(flag(name) for name, value in asdict(args).items() if value)}
+    for name, settings in presets.items():
+        if name != preset and given.issuperset(name.split()):
+            defaults |= settings
     args = parse(defaults | ({"warm_start": 0} if "trained" in traits else {}))
     script = Path(sys.modules[cls.__module__].__file__ or "run").stem
     out = args.out or f"runs/{script}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
