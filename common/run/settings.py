@@ -1,5 +1,6 @@
 """The command line. A flag beats a preset, and a resumed run keeps the settings that it had."""
 
+import json
 import math
 import os
 import sys
@@ -49,6 +50,14 @@ def check_numbers(args: Any) -> None:
                 raise UserError(f"{flag(name)} must be a number {rule}, got {value}")
 
 
+def repeats(given: str, saved: str) -> bool:
+    """Whether `--env-args` only repeats saved ones, to which a migration may have added."""
+    try:
+        return json.loads(given).items() <= json.loads(saved).items()
+    except (ValueError, AttributeError, RecursionError):
+        return False
+
+
 def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None) -> A:
     """`cls` from the command line, with every "auto" settled.
 
@@ -70,6 +79,8 @@ def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[
         args = parse(saved)
         auto = {name: saved[name] for name in ("preset", "dtype") if getattr(args, name) == "auto"}
         args = replace(args, **auto, device=pick_device(args.device))
+        if repeats(args.env_args, saved["env_args"]):
+            args = replace(args, env_args=saved["env_args"])
         for name, value in saved.items():
             if name not in RESUMABLE | MENDABLE and getattr(args, name) != value:
                 raise UserError(
