@@ -176,9 +176,9 @@ def write_files(folder, write=lambda content: json.dumps(content).encode()):
 
 
 @pytest.fixture
-def shop(tmp_path):
+def shop(tmp_path, request):
     """At the start of the goal that asks for a large shirt in 228black."""
-    env = WebShop(write_files(tmp_path))
+    env = WebShop(write_files(tmp_path), pages=getattr(request, "param", None))
     wanted = [("color", "228black"), ("size", "l")]
     env.reset(str([goal.options for goal in env.source.goals].index(wanted)), seed=0)
     return env
@@ -203,6 +203,47 @@ def test_rewards_worked_by_hand(shop, clicks, reward):
     assert not any(character.isdigit() for character in step.messages[0]["content"])
 
 
+def test_short_pages(shop):
+    def page(text):
+        return do(shop, text).messages[0]["content"]
+
+    assert page("search[shirt]") == "1: $12 Linen Shirt\n2: $900 Silk Shirt"
+    assert page("search[linen shirt]") == "The same results."
+    assert page("search[silk shirt]") == "1: $900 Silk Shirt\n2: $12 Linen Shirt"
+    assert page("click[3]") == "Invalid action."
+    assert page("click[2]") == "$12.5 Linen Shirt\ncolor: 228black; red | white\nsize: s; l"
+    assert page("click[l]") == "Chosen: l. Not chosen: color"
+    assert page("click[description]") == "Café quality."
+    assert page("click[< prev]").endswith("color: 228black; red | white\nsize: l chosen")
+    assert page("click[228black]") == "Chosen: l; 228black"
+    assert page("click[< prev]") == "1: $900 Silk Shirt\n2: $12 Linen Shirt"
+    assert page("click[next >]") == page("search[zebra]") == "No results."
+
+
+def test_facts_hold_no_more_of_a_title_than_a_short_page_shows(tmp_path, monkeypatch):
+    title = " ".join(f"shirt{i}" for i in range(20))
+    monkeypatch.setitem(FILES, "items_shuffle_1000.json", [product("B01", title, "$12.50")])
+    env = WebShop(write_files(tmp_path))
+    env.reset("0", seed=0)
+    results, item = do(env, "search[shirt19]"), do(env, "click[1]")
+    assert results.facts["listed"] == [("shirt0 shirt1 shirt2 shirt3 shirt4 shirt5", "$12")]
+    assert results.messages[0]["content"].endswith("shirt5")
+    assert f"{item.facts['title']}\n" in item.messages[0]["content"]
+    assert item.facts["title"].endswith("shirt11")
+
+
+@pytest.mark.parametrize("goals", ["synthetic", "human"])
+def test_the_demonstrator_never_searches_for_a_products_hidden_kind(tmp_path, monkeypatch, goals):
+    hidden = product("B01", "Linen Shirt", "$12.50", query="secret shirts")
+    monkeypatch.setitem(FILES, "items_shuffle_1000.json", [hidden])
+    env = WebShop(write_files(tmp_path), goals=goals)
+    request = env.reset("0", seed=0).facts["instruction"].lower()
+    for skill in (0, 1):
+        query = env.demonstrate(random.Random(0), skill).removeprefix("search[")[:-1]
+        assert query and all(word in request for word in query.lower().split())
+
+
+@pytest.mark.parametrize("shop", ["compact"], indirect=True)
 def test_compact_pages(shop):
     def page(text):
         return do(shop, text).messages[0]["content"]
@@ -220,7 +261,7 @@ def test_the_full_set_has_the_goals_that_people_wrote(tmp_path):
     for name in ("items_shuffle", "items_ins_v2"):
         (tmp_path / f"{name}_1000.json").rename(tmp_path / f"{name}.json")
     env = WebShop(str(tmp_path))
-    assert env.description == "WebShop, full set (3 products, 1 human goals)"
+    assert env.description == "WebShop, full set (3 products, 1 human goals), short pages"
     assert demonstrate(env, "0", 1).success
     assert env.goal.instruction.startswith("i want a black shirt, and price lower than")
 

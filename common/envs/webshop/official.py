@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import shlex
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,10 @@ HUMAN_GOALS = "items_human_ins.json"
 EXPECTED = (
     f"WebShop needs a folder with {' and '.join(FILES['small'])} (the small set), or with "
     f"{', '.join(FILES['full'])} and {HUMAN_GOALS} (the full set). See docs/webshop.md."
+)
+DOWNLOAD = (
+    f"hf download YWZBrandon/webshop-data {' '.join(FILES['small'])} --repo-type dataset "
+    "--revision ce990fff5aee388db2706f07820c578ab68e0453 --local-dir"
 )
 SPLITS = {"test": slice(0, 500), "dev": slice(500, 1500), "train": slice(1500, None)}
 NO_CAP = 1_000_000
@@ -123,7 +128,11 @@ class Official:
         goals = goals or ("human" if catalogue == "full" else "synthetic")
         names = [*FILES[catalogue], *([HUMAN_GOALS] if goals == "human" else [])]
         if missing := [name for name in names if not (folder / name).is_file()]:
-            raise UserError(f"--data {folder}: {', '.join(missing)} not found. {EXPECTED}")
+            raise UserError(
+                f"--data {folder}: {', '.join(missing)} not found. {EXPECTED} A third party's "
+                f"mirror has the small set (we have not run this): {DOWNLOAD} "
+                f"{shlex.quote(str(folder))}"
+            )
         product_file, attribute_file, *human_file = (folder / name for name in names)
         attributes = read_json(attribute_file, dict)
         written = read_json(human_file[0], dict) if human_file else None
