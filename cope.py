@@ -11,19 +11,21 @@ the agent still acts one step at a time.
 For one task, with G rollouts, their outcomes Y_i in {0, 1}, and the successful ones S:
 
     A_i    = (Y_i - mean Y) / std Y                                      group_advantages
-    L_GRPO = -1/G sum_i 1/N_i sum_j min(rho A_i, clip(rho) A_i)  Eq. 1   policy_targets, token_loss
+    L_GRPO = -1/G sum_i 1/T_i sum_j min(rho A_i, clip(rho) A_i)  Eq. 1   policy_targets, token_loss
     L_AF   = -1/max(1, |S|) sum_{i in S} sum_t log p(a_t..a_{t+K} | h_t, instruction)
                                                                  Eq. 5   forecast_targets
     L      = L_GRPO + lambda L_AF + c_kl KL - c_ent entropy      Alg. 1  token_loss
 
-where j runs over the N_i tokens that rollout i sampled, rho = pi(token) / pi_old(token), and h_t
-is the history before turn t. KL and entropy are averaged like L_GRPO, and an optimiser step takes
-the mean over its tasks. L_GRPO is a mean over tokens and L_AF a sum, so the paper's lambda = 0.01
-is not a small weight.
+where j runs over the tokens that rollout i sampled in its T_i turns, rho = pi(token) /
+pi_old(token), and h_t is the history before turn t. KL and entropy are weighted like L_GRPO, and an
+optimiser step takes the mean over its tasks. The balance of the two losses is the paper's: L_GRPO
+is a mean over turns, and L_AF a sum over turns and tokens. `build_targets` has two others.
 
 Where we depart from the paper (docs/cope.md has more):
-  - Eq. 1 has a ratio and a mean over turns. Ours are over tokens, as in GRPO itself: the ratio of
-    a long reply is a product of many, and would nearly always be clipped.
+  - Eq. 1 has one ratio for a turn, and we have one for each token, as GRPO does. At rho = 1 the
+    gradient is the same. A turn's ratio is a product of many, and would nearly always be clipped.
+  - A group with no advantage and no auxiliary target is skipped, so it adds nothing to KL and
+    entropy either. If all groups are skipped, there is no optimiser step.
   - A small model first clones an imperfect demonstrator, and is taught the forecast's format with
     it. Untaught, L_AF is mostly a formatting loss, and its gradient drowns the policy's.
   - The tiny preset leaves refused actions out of forecasts, as the authors' code does.
@@ -31,6 +33,7 @@ Where we depart from the paper (docs/cope.md has more):
     python cope.py --env webshop                # SmolLM2-135M on a laptop, Qwen on a GPU
     python cope.py --env webshop --model tiny   # a few minutes, offline
     python cope.py --env webshop --aux none     # the GRPO baseline, from the same start
+    python cope.py --env webshop --data DIR     # the real benchmark, from its files
 """
 
 import math
@@ -54,8 +57,8 @@ from common import (
 
 __all__ = [
     "Args", "Target", "action_chunk", "aux_weights", "build_targets", "echo_targets",
-    "forecast_targets", "group_advantages", "main", "policy_targets", "sft_targets", "succeeded",
-    "token_columns", "token_loss",
+    "forecast_targets", "group_advantages", "has_signal", "main", "policy_targets", "sft_targets",
+    "succeeded", "token_columns", "token_loss",
 ]  # fmt: skip
 
 # ---- Settings ------------------------------------------------------------------------------------
@@ -68,7 +71,7 @@ class Args:
     aux: Literal["forecast", "none", "sft", "echo"] = "forecast"  # CoPE, GRPO, or a rival loss
     horizon: int = 2  # K: a forecast holds the present action and K more
     aux_coef: float = 0.01  # lambda, the weight of the auxiliary loss
-    reduction: Literal["paper", "token_mean", "mixed"] = "paper"  # see build_targets
+    reduction: Literal["paper", "token_mean", "mixed"] = "paper"  # how both losses average
     success_filter: bool = True  # forecast only successful episodes
     group_norm: bool = True  # divide by the number of a group's episodes that are forecast
     invalid_filter: bool = False  # leave refused actions out of forecasts
@@ -565,6 +568,9 @@ def accumulate(
             metrics[name] += value
     metrics["logprob_gap"] /= max(1, metrics["policy_tokens"])
     metrics["aux_nll"] /= max(1, metrics["aux_tokens"])
+    weight = sum(t.weight * len(t.ids) for t in targets if t.kind == "policy")
+    for name in ("kl", "entropy"):  # log means, which do not depend on how many groups were skipped
+        metrics[name] /= weight or 1
     if not reference:
         metrics.pop("kl", None)  # not measured
     return metrics
@@ -611,7 +617,9 @@ def learn(
         metrics["grad_norm"] = policy.step(optimizer, max_norm=args.max_grad_norm)
         totals.setdefault("logprob_gap", metrics["logprob_gap"])  # later steps are off-policy
         steps.append(metrics)
-    means = {name: fmean(step[name] for step in steps) for name in steps[0]} if steps else {}
+    if not steps:
+        return totals | {"loss": 0.0, "grad_norm": 0.0, "optimizer_steps": 0}
+    means = {name: fmean(step[name] for step in steps) for name in steps[0]}
     return means | totals | {"optimizer_steps": len(steps)}
 
 

@@ -26,6 +26,8 @@ context is a few facts of s_t, and the set of positive operators that have hit b
 Where we depart from the paper (docs/trca.md has more):
   - The operators are ours, on the paper's themes: the authors' code does not include theirs.
   - The tags of <search> and <answer> count as action tokens, or when to answer is never trained.
+  - A group in which no step has an advantage is skipped, so it adds nothing to KL and entropy
+    either. If all groups are skipped, there is no optimiser step.
   - A small model first clones a poor demonstrator, so that it can act but rarely succeeds.
 
     python trca.py --env webshop                   # SmolLM2-135M on a laptop, Qwen on a GPU
@@ -146,8 +148,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_context": 4096, "micro_batch_tokens": 4096, "warm_start": 100,
     },
     "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
-    "alfworld": {"max_turns": 25},  # these two go with --env, on top of any of the above
+    # These go on top of a preset, when the command has all that their name lists.
+    "alfworld": {"max_turns": 25},
     "searchqa": {"max_turns": 4},
+    "webshop --data": {"warm_skill": 0.6},
+    "laptop webshop --data": {"warm_start": 60, "warm_lr": 3e-4, "max_context": 1280},
 }  # fmt: skip
 
 # ---- The method ----------------------------------------------------------------------------------
@@ -360,7 +365,7 @@ def trained_span(turn: Turn, chat: Chat, train_on: str) -> tuple[int, int]:
 
 
 def build_targets(steps: list[tuple[Turn, Credit]], chat: Chat, train_on: str) -> list[Target]:
-    """A minibatch's tokens, each with its step's advantage. They weigh the same: a token mean."""
+    """The steps' tokens, each with its step's advantage. They weigh the same: a token mean."""
     spans = [trained_span(turn, chat, train_on) for turn, _ in steps]
     tokens = sum(stop - start for start, stop in spans)
     return [
@@ -374,6 +379,16 @@ def build_targets(steps: list[tuple[Turn, Credit]], chat: Chat, train_on: str) -
         for (turn, credit), (start, stop) in zip(steps, spans, strict=True)
         if stop > start
     ]
+
+
+def minibatch_targets(groups: list[list[Target]]) -> list[Target]:
+    """A token mean over all the groups' targets, less the groups that have no advantage.
+
+    Those would add only KL and entropy, and Adam takes a full step on a gradient however small.
+    """
+    tokens = sum(len(target.ids) for group in groups for target in group)
+    kept = [group for group in groups if any(target.advantage for target in group)]
+    return [replace(target, weight=1 / tokens) for group in kept for target in group]
 
 
 def token_loss(
@@ -897,6 +912,9 @@ def accumulate(
         for name, value in terms.items():
             metrics[name] += value
     metrics["logprob_gap"] /= max(1, metrics["policy_tokens"])
+    weight = sum(target.weight * len(target.ids) for target in targets)
+    for name in ("kl", "entropy"):  # log means, which do not depend on how many groups were skipped
+        metrics[name] /= weight or 1
     if not reference:
         metrics.pop("kl", None)  # not measured
     return metrics
@@ -911,19 +929,22 @@ def learn(
     chat: Chat,
     args: Args,
 ) -> dict[str, float]:
-    """An optimiser step on each minibatch of groups, and the mean of their metrics."""
+    """An optimiser step on each minibatch of groups that has a signal, and their mean metrics."""
+    built = []
+    for group, own in zip(groups, credits, strict=True):
+        turns, flat = [t for e in group for t in e.turns], [step for e in own for step in e]
+        built.append(build_targets(list(zip(turns, flat, strict=True)), chat, args.train_on))
     steps = []
     for i in range(args.minibatches):
-        turns = [turn for group in groups[i :: args.minibatches] for e in group for turn in e.turns]
-        own = [step for group in credits[i :: args.minibatches] for e in group for step in e]
-        if targets := build_targets(list(zip(turns, own, strict=True)), chat, args.train_on):
+        if targets := minibatch_targets(built[i :: args.minibatches]):
             metrics = accumulate(targets, policy, reference, args)
             metrics["grad_norm"] = policy.step(optimizer, max_norm=args.max_grad_norm)
             steps.append(metrics)
-    if not steps:  # no reply held an action
-        return {"loss": 0.0, "grad_norm": 0.0, "policy_tokens": 0}
+    if not steps:
+        return {"loss": 0.0, "grad_norm": 0.0, "policy_tokens": 0, "optimizer_steps": 0}
     means = {name: fmean(step[name] for step in steps) for name in steps[0]}
-    return means | {"logprob_gap": steps[0]["logprob_gap"]}  # later ones have moved on
+    gap = steps[0]["logprob_gap"]  # later steps are off-policy
+    return means | {"logprob_gap": gap, "optimizer_steps": len(steps)}
 
 
 def credit_metrics(
@@ -950,15 +971,15 @@ def diagnose(metrics: dict[str, float], args: Args) -> Iterator[str]:
     """What is wrong with a batch, and what to try."""
     if "steps_with_advantage" not in metrics:  # the environment failed before any step
         return
-    if not metrics["policy_tokens"]:
-        yield (
-            "Nothing to train on: no reply of a batch held an action. Try a longer --warm-start, "
-            "a stronger --model, or --train-on reply."
-        )
-    elif not metrics["steps_with_advantage"]:
+    if metrics["valid_action_rate"] and not metrics["steps_with_advantage"]:
         yield (
             "No policy gradient: no step of a batch did better or worse than its peers. If the "
-            "tasks are not solved yet, try a larger --group-size or --temperature."
+            "tasks are not solved yet, try a longer --warm-start or a larger --group-size."
+        )
+    elif not metrics["policy_tokens"]:
+        yield (
+            "Nothing to train on: a batch's replies held no action with an advantage. Try a longer "
+            "--warm-start, a stronger --model, or --train-on reply."
         )
     if args.advantage == "trca" and metrics["singleton_steps"] > 0.8:
         yield (

@@ -189,6 +189,7 @@ def main(
     on_cpu, settled = device == "cpu", pick_dtype(dtype, device)
     args = cope.Args(
         aux="none",
+        reduction="token_mean",  # as in TRL
         grad_ratio_every=0,
         tasks_per_update=4,
         group_size=8,

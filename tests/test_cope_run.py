@@ -163,14 +163,6 @@ def test_a_batch_without_signal_says_so_and_what_to_try(run, capsys):
     assert printed.count("No signal") == 1 and "Try a longer --warm-start" in printed
 
 
-def test_without_signal_it_is_the_entropy_bonus_that_moves_the_policy(run):
-    def first_norm(name, *flags):
-        out = run(name, "--env", f"{WORLDS}:Hopeless", *flags)
-        return lines(out / "metrics.jsonl")[0]["grad_norm"]
-
-    assert first_norm("with") > 100 * first_norm("without", "--entropy-coef", "0")
-
-
 def test_the_signs_of_an_untaught_forecast_are_named():
     healthy = {"groups_without_success": 0.5, "tied_groups": 0.5, "truncated_rate": 0.0}
     assert not list(cope.diagnose(healthy | {"aux_grad_ratio": 1.4}))
@@ -215,6 +207,7 @@ def test_without_a_compiler_there_is_one_notice_and_the_run_goes_on(flags, tmp_p
         ("--env nowhere", "Known environments: webshop"),
         ("--env missing.py:World", "cannot load --env missing.py:World"),
         ("--env webshop --data nowhere", "items_shuffle_1000.json and items_ins_v2_1000.json"),
+        ("--env webshop --data nowhere", "hf download YWZBrandon/webshop-data items_shuffle_1000"),
         ("--env webshop --env-args {pages}", "--env-args must be a JSON object"),
         ('--env webshop --env-args {"page":1}', "webshop takes data, pages"),
         ('--env webshop --env-args {"pages":"html"}', "compact or original"),
@@ -274,3 +267,16 @@ def test_a_flag_beats_a_preset_even_when_it_repeats_the_default():
     assert parse("--model tiny").lr == cope.PRESETS["tiny"]["lr"]
     assert parse("--lr 1e-6").lr == 1e-6 != parse("").lr
     assert "Qwen" in parse("--preset gpu").model and "Qwen" in parse("--preset paper").model
+
+
+def test_real_webshop_brings_settings_that_a_flag_still_beats():
+    def parse(text):
+        return parse_args(cope.Args, cope.PRESETS, ["--device", "cpu", *text.split()])
+
+    real, built_in = parse("--data shop"), parse("")
+    assert (real.warm_start, real.warm_skill, real.max_context) == (60, 0.6, 1280)
+    assert (built_in.warm_start, built_in.warm_skill, built_in.max_context) == (120, 0.4, 4096)
+    assert parse("--data shop --warm-start 7").warm_start == 7
+    assert parse("--data shop --preset paper").warm_start == 0
+    assert parse("--data shop --model tiny").warm_lr == parse("--model tiny").warm_lr
+    assert parse("--data games --env alfworld").warm_start == 120

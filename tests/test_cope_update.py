@@ -47,7 +47,7 @@ def paper_loss(groups, model, start, chat, args):
         outcomes = torch.tensor([float(episode.turns[-1].step.success) for episode in group])
         advantages = (outcomes - outcomes.mean()) / (outcomes.std(correction=0) + 1e-12)
         for episode, won, advantage in zip(group, outcomes, advantages, strict=True):
-            losses, history = [], []
+            losses, forecasts, history = [], [], []
             for t, turn in enumerate(episode.turns):
                 reply = Sample(prompt_ids=turn.prompt_ids, ids=turn.reply.ids)
                 distribution, logp = plain_logprobs(model, reply, args.temperature)
@@ -66,22 +66,28 @@ def paper_loss(groups, model, start, chat, args):
                     ),
                     ids=chat.tokenizer.encode(chunk + "<|im_end|>"),
                 )
-                weight = won / max(1, outcomes.sum())
-                total -= args.aux_coef * weight * plain_logprobs(model, forecast)[1].sum()
+                forecasts.append(-plain_logprobs(model, forecast)[1])
                 history += [user(f"page {t}"), {"role": "assistant", "content": turn.text}]
-            total += torch.cat(losses).mean() / len(group)
+            acting, forecasting = torch.cat(losses), torch.cat(forecasts)
+            acting, forecasting = {
+                "paper": (acting.sum() / len(episode.turns), forecasting.sum()),
+                "token_mean": (acting.mean(), forecasting.mean()),
+                "mixed": (acting.mean(), forecasting.sum()),
+            }[args.reduction]
+            total += acting / len(group)
+            total += args.aux_coef * won / max(1, outcomes.sum()) * forecasting
     return total / len(groups)
 
 
-def compare_with_paper(folder, chat, **options):
+def compare_with_paper(folder, chat, args=ARGS, **options):
     policy, model, start = Policy(folder, **options), plain_model(folder), plain_model(folder)
     reference = policy.reference()
     nudge(policy.model.parameters())
     nudge(model.parameters())
     groups = make_groups(chat)
-    expected = paper_loss(groups, model, start, chat, ARGS)
+    expected = paper_loss(groups, model, start, chat, args)
     expected.backward()
-    metrics = cope.accumulate(targets_of(groups, chat, ARGS), policy, reference, ARGS)
+    metrics = cope.accumulate(targets_of(groups, chat, args), policy, reference, args)
     error = relative_error(take_gradient(policy.model), take_gradient(model))
     return abs(metrics["loss"] / expected.item() - 1), error
 
@@ -93,6 +99,27 @@ def test_loss_and_gradient_are_those_of_plain_forwards(
 ):
     monkeypatch.setattr(cope, "CHUNK", 50)
     assert max(compare_with_paper(model_folder(name), chat, prefix_tree=prefix_tree)) < 1e-5
+
+
+@pytest.mark.parametrize("reduction", ["token_mean", "mixed"])
+def test_the_other_reductions_are_those_of_plain_forwards(model_folder, chat, reduction):
+    args = replace(ARGS, reduction=reduction)
+    assert max(compare_with_paper(model_folder("llama"), chat, args)) < 1e-5
+
+
+def test_on_policy_the_gradient_is_that_of_eq_1_with_one_ratio_a_turn(model_folder, chat):
+    policy, model = Policy(model_folder("llama")), plain_model(model_folder("llama"))
+    group, loss = make_groups(chat)[0][:2], 0
+    for episode, advantage in zip(group, [1, -1], strict=True):
+        for turn in episode.turns:
+            logp = plain_logprobs(model, Sample(prompt_ids=turn.prompt_ids, ids=turn.reply.ids))[1]
+            turn.reply.logprobs[:] = logp.tolist()
+            rho = (logp.sum() - logp.sum().detach()).exp()
+            loss -= rho * advantage / len(episode.turns) / len(group)
+    loss.backward()
+    args = Args(aux="none", kl_coef=0, entropy_coef=0)
+    cope.accumulate(targets_of([group], chat, args), policy, None, args)
+    assert relative_error(take_gradient(policy.model), take_gradient(model)) < 1e-5
 
 
 def test_bfloat16_is_close_to_plain_float32(model_folder, chat):
@@ -186,7 +213,7 @@ def test_a_batch_takes_one_optimiser_step_a_minibatch(model_folder, chat, miniba
     policy = Policy(model_folder("llama"))
     optimizer = torch.optim.AdamW(policy.weights().values())
     args = replace(ARGS, minibatches=minibatches, kl_coef=0)
-    cope.learn(make_groups(chat), policy, None, optimizer, chat, args, update=2)
+    cope.learn(make_groups(chat)[:1] * 2, policy, None, optimizer, chat, args, update=2)
     assert {int(state["step"]) for state in optimizer.state.values()} == {steps}
 
 

@@ -22,6 +22,7 @@ def args(model_folder):
     return cope.Args(
         aux="none", tasks_per_update=2, group_size=6, minibatches=1, kl_coef=0, entropy_coef=0,
         max_turns=2, max_reply_tokens=4, model=model_folder("llama"), device="cpu", dtype="float32",
+        reduction="token_mean",
     )  # fmt: skip
 
 

@@ -81,6 +81,11 @@ class Hopeless(Coin):
         return says("no", done=True, reward=0.5)
 
 
+class Solved(Coin):
+    def step(self, action):
+        return says("yes", done=True, reward=1.0)
+
+
 class Graded(Doors):
     """Of every three tasks, one is never won, one always, and one by the toss of a coin."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import cope
-from common import Environments, Episode, Policy, load_chat, load_sampler
+from common import Environments, Episode, Policy, UserError, load_chat, load_sampler
 from common.model.tree import merge
 
 from .measure import Figures, Work, clock
@@ -45,6 +45,8 @@ def our_step(args: cope.Args, played: Groups) -> Work:
         began = clock()
         played[:] = play(sampler, chat, args)
         rollout = clock() - began
+        if cope.rollout_metrics(played)["tied_groups"]:
+            raise UserError("a group is tied, and skipping it would be less work than TRL's")
         metrics = cope.learn(played, policy, None, optimizer, chat, args, update=1)
         sampler.sync(policy)
         return {"rollout_seconds": rollout, "grad_norm": metrics["grad_norm"]}

@@ -18,11 +18,21 @@ from ..errors import UserError, summary
 from ..model.policy import Policy
 
 
+def optimizer_state(policy: Policy, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    unused = not optimizer.state
+    state = get_optimizer_state_dict(policy.model, optimizer)
+    if unused:  # torch has filled it by a dummy step, which Adam's bias correction would count
+        for entry in optimizer.state.values():
+            entry["step"].zero_()
+        optimizer.state.clear()
+    return state
+
+
 def contents(policy: Policy, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
     policy.reshard()
     return {
         "weights": {name: weight.detach() for name, weight in policy.weights().items()},
-        "optimizer": get_optimizer_state_dict(policy.model, optimizer) if optimizer else {},
+        "optimizer": optimizer_state(policy, optimizer) if optimizer else {},
     }
 
 
