@@ -25,6 +25,7 @@ def variants(command: str, flags: dict[str, str]) -> dict[str, str]:
 
 
 COPE = {"CoPE": "", "GRPO": "--aux none"}
+MIXED = "--reduction mixed"  # the loss of the stored runs that name it
 UNFILTERED = "--no-invalid-filter"  # as in the paper. The tiny preset turns the filter on
 COPE_TINY = {
     "CoPE": UNFILTERED,
@@ -38,7 +39,7 @@ COPE_TINY = {
 }
 REDUCTIONS = {
     "paper": "--reduction paper",
-    "mixed": "--reduction mixed",
+    "mixed": MIXED,
     "token mean": "--reduction token_mean",
 }
 TRCA = {"TRCA": "", "GRPO": "--advantage grpo", "GiGPO": "--advantage gigpo"}
@@ -71,7 +72,7 @@ FAULTS = ("noisy_success", "success")
 EXPERIMENTS = {
     "cope-tiny": Experiment(
         5,
-        variants("cope.py --model tiny", COPE_TINY),
+        variants(f"cope.py --model tiny {MIXED}", COPE_TINY),
         peaks=("grad_norm", "aux_grad_ratio", "truncated_rate"),
     ),
     "trca-tiny": Experiment(5, variants("trca.py --model tiny", TRCA | TRCA_ABLATIONS)),
@@ -93,7 +94,7 @@ EXPERIMENTS = {
         by="noise",
     ),
     "deloop-tiny": Experiment(2, {"DeLoop": "deloop.py --model tiny"}, **LOOPS),
-    "cope-smol": Experiment(3, variants("cope.py", COPE)),
+    "cope-smol": Experiment(3, variants(f"cope.py {MIXED}", COPE)),
     "trca-smol": Experiment(
         3,
         variants("trca.py", TRCA),
@@ -105,7 +106,7 @@ EXPERIMENTS = {
     ),
     "roft-smol": Experiment(
         3,
-        {"ROFT": "roft.py", "GRPO": "cope.py --aux none --env swe --model {start}"},
+        {"ROFT": "roft.py", "GRPO": f"cope.py {MIXED} --aux none --env swe --model {{start}}"},
         means=("prose_rate",),
     ),
     "agent_reflex-smol": Experiment(
@@ -119,8 +120,11 @@ EXPERIMENTS = {
         by="noise",
     ),
     "cope-reductions": Experiment(
-        5, variants(f"cope.py --model tiny --eval-split dev {UNFILTERED}", REDUCTIONS)
+        5,
+        variants(f"cope.py --model tiny --eval-split dev {UNFILTERED}", REDUCTIONS),
     ),
+    "cope-tiny-default": Experiment(5, {"CoPE": "cope.py --model tiny"}),
+    "cope-smol-default": Experiment(1, {"CoPE": "cope.py"}),
     "cope-webshop": Experiment(
         2,
         variants("cope.py --data {data}/webshop --eval-split dev", COPE),
