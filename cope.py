@@ -152,9 +152,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     # These go on top of a preset, when the command has all that their name lists.
     "alfworld": {"max_turns": 20},
     "searchqa": {"max_turns": 4},
-    "webshop --data": {"warm_skill": 0.6},
+    "webshop --data": {"warm_skill": 0.85},
     "laptop webshop --data": {
-        "updates": 12, "warm_start": 60, "warm_lr": 3e-4, "max_context": 1280,
+        "warm_start": 60, "warm_lr": 3e-4, "max_context": 1280, "micro_batch_tokens": 1536,
+        "updates": 14, "max_turns": 6,  # with turns to spare, a weak policy learns to stall
         "kl_coef": 0.0,  # saves a model and its pass: so short a run stays near its start anyway
     },
 }  # fmt: skip

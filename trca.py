@@ -151,8 +151,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     # These go on top of a preset, when the command has all that their name lists.
     "alfworld": {"max_turns": 25},
     "searchqa": {"max_turns": 4},
-    "webshop --data": {"warm_skill": 0.6},
-    "laptop webshop --data": {"warm_start": 60, "warm_lr": 3e-4, "max_context": 1280},
+    "webshop --data": {"warm_skill": 0.85},
+    "laptop webshop --data": {
+        "warm_start": 60, "warm_lr": 3e-4, "max_context": 1280, "micro_batch_tokens": 1536,
+        "max_turns": 6,
+    },
 }  # fmt: skip
 
 # ---- The method ----------------------------------------------------------------------------------
