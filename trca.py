@@ -507,8 +507,8 @@ def ready(t: Transition) -> bool:
 
 
 def best_opened(t: Transition) -> int:
-    own = fit(t, t.after.title, t.after.price)
-    return own if own == max(fit(t, *row) for row in t.before.listed) else 0
+    own = fit(t, t.after.title, t.after.price)  # its page may show more of the title than its row
+    return own if own >= max(fit(t, *row) for row in t.before.listed) else 0
 
 
 WEBSHOP = Rubric(
