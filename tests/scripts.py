@@ -21,7 +21,7 @@ class Script:
     # (samples, policy, reference, micro_batch_tokens): adds the gradient of the script's loss on
     # the samples, with every term in play, and returns its metrics
     backward: Callable
-    taught: str = "Doors"  # a world with a demonstrator, in which the script finds a gradient
+    taught: str = "TaughtCoin"  # a world with a demonstrator, in which the script has a signal
     other_way: str = "--minibatches 2"  # flags for another path through its update
 
 
@@ -110,6 +110,8 @@ QUICK = [
     *"--eval-tasks 4 --max-reply-tokens 6 --updates 2 --lr 1e-2 --warm-start 0".split(),
     *"--no-compile --device cpu --dtype float32 --sampler torch".split(),
 ]
+# cope.py then imitates every episode, so that it takes a step even if none succeeds.
+ANY_BATCH = "--aux sft --no-success-filter".split()
 GROUPS = "--tasks-per-update 2 --group-size 4".split()
 PAIRS = [
     *("--env", f"{WORLDS}:Echo"),
@@ -123,13 +125,12 @@ SCRIPTS = {
     "cope": Script(cope, [*QUICK, *GROUPS], cope_backward),
     "trca": Script(trca, [*QUICK, *GROUPS], trca_backward),
     "deloop": Script(deloop, [*QUICK, *PAIRS], deloop_backward, "Echo", "--loss kto"),
-    "roft": Script(roft, [*QUICK, *ATTEMPTS], roft_backward, other_way=FROZEN),
+    "roft": Script(roft, [*QUICK, *ATTEMPTS], roft_backward, "Doors", FROZEN),
     "agent_reflex": Script(
         agent_reflex,
         [*QUICK, *GROUPS, *STAGES],
         agent_reflex_backward,
-        "TaughtCoin",
-        "--separate-norm --noisy-share 0.5",
+        other_way="--separate-norm --noisy-share 0.5",
     ),
 }
 

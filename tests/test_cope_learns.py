@@ -37,5 +37,6 @@ def test_the_tiny_model_learns_to_shop(tmp_path):
 def test_a_pretrained_model_is_scored_as_it_was_sampled(tmp_path):
     flags = "--preset laptop --dtype float32 --warm-start 0 --updates 2 --tasks-per-update 1"
     flags += " --group-size 2 --eval-tasks 2 --max-turns 2 --max-reply-tokens 8"
+    flags += " --aux sft --no-success-filter"  # a signal, though nothing succeeds
     *_, metrics = run(flags, tmp_path)
     assert all(row["logprob_gap"] < 1e-3 and row["grad_norm"] > 0 for row in metrics)

@@ -41,7 +41,7 @@ def test_a_long_episode_has_one_vote_and_one_share(chat):
     for i, advantage in enumerate([1, -1]):
         own = [target for target in targets if target.episode == i]
         assert {target.advantage for target in own} == {advantage}
-        assert sum(target.weight * len(target.ids) for target in own) == pytest.approx(0.5)
+        assert [target.weight for target in own] == pytest.approx([0.5 / len(own)] * len(own))
 
 
 def test_a_graded_score_is_not_trained_on(chat):

@@ -160,7 +160,7 @@ def test_a_batch_without_signal_says_so_and_what_to_try(run, capsys):
     out = run("a", "--env", f"{WORLDS}:Hopeless")
     assert [row["groups_without_success"] for row in lines(out / "metrics.jsonl")] == [1, 1]
     printed = capsys.readouterr().out
-    assert printed.count("No signal") == 1 and "Try a longer --warm-start" in printed
+    assert printed.count("No signal") == 1 and "try a longer --warm-start" in printed
 
 
 def test_the_signs_of_an_untaught_forecast_are_named():
@@ -274,7 +274,7 @@ def test_real_webshop_brings_settings_that_a_flag_still_beats():
         return parse_args(cope.Args, cope.PRESETS, ["--device", "cpu", *text.split()])
 
     real, built_in = parse("--data shop"), parse("")
-    assert (real.warm_start, real.warm_skill, real.max_context) == (60, 0.6, 1280)
+    assert (real.warm_start, real.warm_skill, real.max_context) == (60, 0.85, 1280)
     assert (built_in.warm_start, built_in.warm_skill, built_in.max_context) == (120, 0.4, 4096)
     assert parse("--data shop --warm-start 7").warm_start == 7
     assert parse("--data shop --preset paper").warm_start == 0

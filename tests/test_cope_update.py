@@ -89,7 +89,8 @@ def compare_with_paper(folder, chat, args=ARGS, **options):
     expected.backward()
     metrics = cope.accumulate(targets_of(groups, chat, args), policy, reference, args)
     error = relative_error(take_gradient(policy.model), take_gradient(model))
-    return abs(metrics["loss"] / expected.item() - 1), error
+    scale = args.aux_coef * metrics["aux_loss"]  # one term: their sum may cancel to nearly 0
+    return abs(metrics["loss"] - expected.item()) / scale, error
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import WORLDS, everything, lines, plain_model, relative_error, torchrun
 from rank_cases import CASES, PAIRS, compute
-from scripts import one_script
+from scripts import ANY_BATCH, one_script
 from torch.nn.utils import parameters_to_vector
 
 from common import ranks, share
@@ -109,7 +109,14 @@ def test_two_ranks_warm_start_a_tiny_model_and_share_a_single_episode(script, de
 @pytest.mark.long
 @one_script
 def test_two_ranks_train_a_pretrained_model_with_compiled_layers(script, device, tmp_path):
-    flags = [*script.flags, "--preset", "laptop", "--compile", "--activation-checkpointing"]
+    flags = [
+        *script.flags,
+        *ANY_BATCH,
+        "--preset",
+        "laptop",
+        "--compile",
+        "--activation-checkpointing",
+    ]
     torchrun(script.module.__file__, *flags, "--lr", "1e-5", "--device", device, "--out", tmp_path)
     first, second = lines(tmp_path / "metrics.jsonl")
     assert first["grad_norm"] > 0 and first["logprob_gap"] < 1e-3 and second["logprob_gap"] < 1e-3

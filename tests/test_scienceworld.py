@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import psutil
 import pytest
 from helpers import ROOT, demonstrator, everything, played, refused_early, saying
-from scripts import SCRIPTS
+from scripts import ANY_BATCH, SCRIPTS
 
 from common import UserError
 from common.envs.scienceworld import ScienceWorld
@@ -70,7 +70,7 @@ def test_agent_reflex_refuses_to_rewind_it(tmp_path, capsys, monkeypatch):
 def test_cope_completes_an_update_and_leaves_no_jvm(model_folder, tmp_path):
     before = jvms(psutil.Process())
     flags = [*FLAGS, "--model", model_folder("llama"), "--updates", "1", "--out", str(tmp_path)]
-    SCRIPTS["cope"].module.main(flags)
+    SCRIPTS["cope"].module.main([*flags, *ANY_BATCH])
     (metrics,) = everything(tmp_path)["metrics"]
     assert metrics["errors"] == 0 and metrics["grad_norm"] > 0
     assert jvms(psutil.Process()) == before

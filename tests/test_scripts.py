@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, everything
-from scripts import SCRIPTS
+from scripts import ANY_BATCH, SCRIPTS
 
 # The parts in which papers differ. Any other name means the same code wherever it appears.
 OWN = {
@@ -80,6 +80,7 @@ def test_an_update_and_an_evaluation_on_real_data(script, request, tmp_path, env
     # TRCA trains only on actions, so the warm start must be long enough to teach their form.
     flags += "--model tiny --warm-start 80 --warm-batch 2 --warm-skill 1 --max-turns 3".split()
     flags += "--max-reply-tokens 32 --updates 1 --lr 1e-4".split()
+    flags += ANY_BATCH if script is SCRIPTS["cope"] else ["--group-size", "8"]
     script.module.main([*flags, "--out", str(tmp_path)])
     run = everything(tmp_path)
     (metrics,), after = run["metrics"], run["eval"]["after"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from helpers import chat_server, everything, played, refused_early, saying
-from scripts import SCRIPTS
+from scripts import ANY_BATCH, SCRIPTS
 
 from common import UserError
 from common.envs.tau2 import Tau2
@@ -123,7 +123,7 @@ def test_cope_completes_an_update(server, tau2_data, tmp_path):
     more = "--model tiny --updates 1 --max-turns 2 --eval-tasks 1 --tasks-per-update 1"
     cope = SCRIPTS["cope"]
     cope.module.main(
-        [*cope.flags, *flags(server, tau2_data), *more.split(), "--out", str(tmp_path)]
+        [*cope.flags, *ANY_BATCH, *flags(server, tau2_data), *more.split(), "--out", str(tmp_path)]
     )
     (metrics,) = everything(tmp_path)["metrics"]
     assert metrics["errors"] == 0 and metrics["grad_norm"] > 0

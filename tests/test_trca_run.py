@@ -70,7 +70,12 @@ def test_replies_with_no_action_change_no_weight_and_the_run_says_so(run, capsys
     idle, start = run(*flags), run(*flags, "--updates", "0", name="start")
     assert everything(idle)["weights"] == everything(start)["weights"]
     assert "Nothing to train on" in capsys.readouterr().out
-    whole = run(*flags, "--train-on", "reply", name="whole")
+    # Every turn costs the same, so a first turn's return is lower than a second's: an advantage.
+    rubric = 'EVIDENCE, EXECUTION, INVALIDITY, CONTEXT = {}, {}, {"any": lambda t: True}, []'
+    flags += ["--max-turns", "2"]
+    ranked = run(*flags, rubric=rubric, name="ranked")
+    assert everything(ranked)["weights"] == everything(start)["weights"]
+    whole = run(*flags, "--train-on", "reply", rubric=rubric, name="whole")
     assert everything(whole)["weights"] != everything(start)["weights"]
 
 

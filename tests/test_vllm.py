@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from helpers import ROOT, VOCABULARY, lines, torchrun
-from scripts import SCRIPTS
+from scripts import ANY_BATCH, SCRIPTS
 
 from common import Policy, Sample
 from common.model.vllm_sampler import VllmSampler
@@ -138,6 +138,8 @@ def test_a_script_trains_with_an_engine_on_each_rank(script, model_folder, tmp_p
         pytest.skip("a dear case of common/, which one script covers")
     out = tmp_path / "run"
     flags = [script.module.__file__, *script.flags]
+    if script.module.__name__ in ("cope", "trca"):  # each update needs a group that is not tied
+        flags += ANY_BATCH if "--preset" in more else ["--group-size", "8"]
     if "--preset" not in more:  # which brings a pretrained model
         flags += ["--model", model_folder("llama", **WIDE)]
     flags += ["--sampler", "vllm", "--device", DEVICE, "--out", out, *more.split()]

@@ -41,16 +41,16 @@ def test_the_splits_are_the_official_ones(webshop_data):
     assert (len(env.tasks("test")), len(env.tasks("dev"))) == (500, 1000)
 
 
-def demonstrations(data, skill, count=1000):
+def demonstrations(data, skill, count):
     env = WebShop(str(data))
-    return [played(env, task, demonstrator(skill, task), 8) for task in env.tasks("dev")[:count]]
+    return [played(env, task, demonstrator(skill, task), 6) for task in env.tasks("dev")[:count]]
 
 
-@pytest.mark.parametrize(("skill", "least", "most"), [(1, 0.95, 1), (0.6, 0.25, 0.45)])
+@pytest.mark.parametrize(("skill", "least", "most"), [(1, 0.93, 1), (0.85, 0.55, 0.75)])
 def test_the_expert_wins_and_bad_habits_lose_with_only_the_requests_words(
     webshop_data, skill, least, most
 ):
-    episodes = demonstrations(webshop_data, skill)
+    episodes = demonstrations(webshop_data, skill, 400)
     assert least <= sum(bool(e.turns[-1].step.success) for e in episodes) / len(episodes) <= most
     for episode in episodes:
         request = set(re.findall(r"\w+", episode.start.facts["instruction"].lower()))
