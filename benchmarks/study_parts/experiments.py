@@ -123,7 +123,6 @@ EXPERIMENTS = {
         5,
         variants(f"cope.py --model tiny --eval-split dev {UNFILTERED}", REDUCTIONS),
     ),
-    "cope-tiny-default": Experiment(5, {"CoPE": "cope.py --model tiny"}),
     "cope-smol-default": Experiment(1, {"CoPE": "cope.py"}),
     "cope-webshop": Experiment(
         2,
