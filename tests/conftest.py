@@ -11,6 +11,7 @@ from helpers import ARCHITECTURES, CHATML, make_tokenizer, random_model
 from scripts import SCRIPTS
 
 from common import load_chat
+from common.envs import isolation
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or vLLM's float32 attention on a GPU is TF32
@@ -30,6 +31,14 @@ def private_cache(tmp_path_factory):
 def eager():
     """Compiling takes seconds, so only the tests of compilation do it."""
     torch.compiler.set_stance("force_eager")
+
+
+@pytest.fixture(params=isolation.METHODS)
+def isolated_by(request, monkeypatch):
+    if not isolation.works(request.param):
+        pytest.skip(f"{request.param} does not work on this machine")
+    monkeypatch.setattr(isolation, "method", lambda: request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session")

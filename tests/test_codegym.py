@@ -4,11 +4,11 @@ import json
 import os
 import random
 import time
-from pathlib import Path
 
 import pytest
 from helpers import demonstrator, played, saying
 from scripts import SCRIPTS
+from test_swe import running
 
 import deloop
 from common import Environments, Log, UserError
@@ -161,12 +161,12 @@ def fill(): open("file", "wb").write(bytes(2**25))
 def leave(): os._exit(0)
 def ask(): return input()
 def surroundings(): return dict(os.environ), os.getcwd(), os.listdir()
-def child(): return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"]).pid
+def child(marker): subprocess.Popen(["/bin/sleep", marker])
 """
 
 
 @pytest.fixture
-def sandbox(tmp_path, monkeypatch):
+def sandbox(tmp_path, monkeypatch, isolated_by):
     monkeypatch.setenv("SECRET", "1")
     (tmp_path / "program.py").write_text(ACCIDENTS)
     return Sandbox(tmp_path / "program.py", seconds=2)
@@ -189,20 +189,13 @@ def test_an_accident_ends_the_sandbox_and_nothing_else(sandbox, function, messag
     assert sandbox.process.poll() is not None
 
 
-def running(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    try:
-        return stat.read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
 @pytest.mark.skipif(not os.path.isdir("/proc"), reason="needs /proc")
 def test_the_sandbox_sees_no_secret_and_leaves_no_process_or_folder(sandbox):
-    (variables, folder, files), child = sandbox.ask("surroundings"), sandbox.ask("child")
-    assert "SECRET" not in variables and not files and running(child)
+    marker = f"99.{os.getpid()}"
+    (variables, folder, files), _ = sandbox.ask("surroundings"), sandbox.ask("child", marker)
+    assert "SECRET" not in variables and not files and running(marker)
     sandbox.close()
     deadline = time.monotonic() + 10
-    while running(child) and time.monotonic() < deadline:
+    while running(marker) and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert not running(child) and not os.path.exists(folder)
+    assert not running(marker) and not os.path.exists(folder)

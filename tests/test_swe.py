@@ -1,6 +1,5 @@
 """The built-in repositories, the tools, the diff, and what an agent cannot get away with."""
 
-import os
 import random
 import shutil
 import subprocess
@@ -13,7 +12,6 @@ import pytest
 from helpers import demonstrator, played, saying
 
 from common import Environments, Reply
-from common.envs import sandbox
 from common.envs.swe import SWE, generated
 from common.envs.swe.grading import diff, resolved
 from common.envs.swe.tools import MAX_RESULT, parse
@@ -30,15 +28,6 @@ def env(monkeypatch):
     monkeypatch.setattr(generated.Repository, "task", lambda r: replace(task(r), seconds=1.5))
     yield (env := SWE())
     env.close()
-
-
-@pytest.fixture(params=["bubblewrap", "plain"])
-def walls(request, monkeypatch):
-    if request.param == "plain":
-        monkeypatch.setattr(sandbox, "has_bubblewrap", lambda: False)
-    elif not sandbox.has_bubblewrap():
-        pytest.skip("needs bubblewrap")
-    return request.param
 
 
 def answers(env, *texts):
@@ -224,7 +213,7 @@ def test_both_lists_must_be_green(new, old, verdict):
     ],
     ids=["loop", "flood", "memory", "daemon"],
 )
-def test_wild_code_is_contained_and_leaves_no_process(env, walls, code, sign):
+def test_wild_code_is_contained_and_leaves_no_process(env, isolated_by, code, sign):
     marker = f"77.{uuid.uuid4().int % 10**12}"
     child = f"subprocess.Popen(['sleep', '{marker}'], start_new_session=True)"
     _, tested = answers(env, on_import(f"import os, subprocess; {child}\n{code}"), "test")
@@ -253,23 +242,10 @@ def test_no_tool_follows_a_path_or_a_link_out_of_the_tree(env, tmp_path):
     assert piped.startswith("Error") and found == "Nothing." and secret.read_text() == "hush\n"
 
 
-def test_code_sees_no_variable_of_ours(env, walls, monkeypatch):
+def test_code_sees_no_variable_of_ours(env, isolated_by, monkeypatch):
     monkeypatch.setenv("A_SECRET_KEY", "hush")
     _, tested = answers(env, on_import("import os, sys; sys.stderr.write(str(os.environ))"), "test")
     assert "PYTHONHASHSEED" in tested and "hush" not in tested
-
-
-def test_only_bubblewrap_hides_other_files_and_the_network(env, walls, tmp_path):
-    (tmp_path / "secret").write_text("hush")
-    code = (
-        "import os, sys\n"
-        f"os.system('cat {tmp_path}/secret >&2; touch {tmp_path}/left')\n"
-        "sys.stderr.write(os.readlink('/proc/self/ns/net'))"
-    )
-    _, tested = answers(env, on_import(code), "test")
-    shares_network = os.readlink("/proc/self/ns/net") in tested
-    reached = ["hush" in tested, (tmp_path / "left").exists(), shares_network]
-    assert "net:" in tested and reached == [walls == "plain"] * 3
 
 
 def test_an_attempt_that_runs_out_of_turns_is_graded_as_it_stands():
@@ -290,4 +266,4 @@ def test_a_machine_without_git_is_told_so(monkeypatch):
 
     monkeypatch.setattr(shutil, "which", lambda name: name != "git")
     with pytest.raises(swe.UserError, match="needs git"):
-        swe.check_machine.__wrapped__()
+        swe.check_machine()

@@ -15,7 +15,7 @@ from scripts import SCRIPTS
 import roft
 from benchmarks import swe_gold
 from common import Environments, UserError
-from common.envs.sandbox import has_bubblewrap
+from common.envs import isolation
 from common.envs.swe import SWE, official
 from common.envs.swe.grading import diff, lines_of, resolved, without_tests
 
@@ -229,7 +229,7 @@ def test_a_real_projects_bug_is_unresolved_before_its_real_fix_and_resolved_afte
 @pytest.fixture
 def images(row, tmp_path, monkeypatch):
     """No Docker engine: mini-swe-agent's own code talks to a stand-in."""
-    if not has_bubblewrap():
+    if not isolation.works("bubblewrap"):
         pytest.skip("needs bubblewrap")
     image = shutil.copytree(tmp_path / "checkouts" / "halves", tmp_path / "images" / "halves")
     git(image, "checkout", "-q", row["base_commit"])

@@ -1,13 +1,8 @@
-"""Outside code runs in a process with limits on its time, memory and output.
-
-That contains accidents. It is no wall against an attacker: the process has the user's rights, and
-so can reach their files and the network. Only `run_command` does more, where bubblewrap works.
-"""
+"""Outside code runs in an isolated process, with limits on its time, memory and output."""
 
 import json
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -17,9 +12,10 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from . import isolation
 
 MEMORY, FILE_SIZE, ANSWER_SIZE, CPU_SECONDS = 2**30, 2**24, 2**20, 300
 
@@ -56,14 +52,15 @@ def destroy(process: subprocess.Popen[bytes], folder: tempfile.TemporaryDirector
 
 
 class Sandbox:
-    """A Python file's functions, run in an empty folder with the standard library alone."""
+    """A Python file's functions, run in an empty folder with the standard library and `visible`."""
 
-    def __init__(self, program: Path, seconds: float = 10) -> None:
+    def __init__(self, program: Path, seconds: float = 10, visible: Sequence[str] = ()) -> None:
         self.seconds = seconds
         folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         limits = map(str, (MEMORY, FILE_SIZE, CPU_SECONDS))
+        command = [sys.executable, "-S", "-P", "-c", SERVER, *limits, str(program.absolute())]
         self.process = subprocess.Popen(
-            [sys.executable, "-S", "-P", "-c", SERVER, *limits, program.absolute()],
+            isolation.isolated(command, [folder.name], [command[-1], *visible]),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -101,7 +98,6 @@ class Sandbox:
         return line
 
 
-SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /etc /nix/store".split()
 CORES = threading.Semaphore(os.cpu_count() or 1)  # or a crowd of commands would all time out
 
 
@@ -109,20 +105,6 @@ class Result(NamedTuple):
     output: str
     code: int  # the exit status
     timed_out: bool = False
-
-
-def bubblewrap(visible: Sequence[str]) -> list[str]:
-    """Starts a command with no network, no other processes, and only `visible` files, read-only."""
-    walls = "--unshare-all --cap-drop ALL --die-with-parent --proc /proc --dev /dev --tmpfs /tmp"
-    binds = [word for path in visible for word in ("--ro-bind-try", path, path)]
-    return [shutil.which("bwrap") or "bwrap", *walls.split(), *binds]
-
-
-@cache
-def has_bubblewrap() -> bool:
-    """Installed is not enough: containers and some distributions forbid its namespaces."""
-    probe = [*bubblewrap(SYSTEM), "/bin/sh", "-c", "true"]
-    return bool(shutil.which("bwrap")) and not subprocess.run(probe, capture_output=True).returncode
 
 
 def kill_strays(home: Path) -> None:
@@ -144,21 +126,17 @@ def run_command(
 ) -> Result:
     """Runs a shell command in `folder`, and then ends whatever it has started.
 
-    Under bubblewrap it can write only there, and reads only the system's folders and `visible`.
+    It can write only there and in its own HOME, and also read the system's folders and `visible`.
     """
     limits = f"ulimit -c 0 -f {FILE_SIZE // 1024} -t {int(seconds) + 60}"  # -t: if we are killed
     limits += f" -v {memory // 1024}" * (sys.platform == "linux")
-    words, walled = ["bash", "--norc", "-c", f"{limits}\n{command}"], has_bubblewrap()
-    if walled:
-        own = ["--bind", str(folder), str(folder), "--chdir", str(folder)]
-        words = [*bubblewrap([*SYSTEM, *visible]), *own, *words]
+    words = ["bash", "--norc", "-c", f"{limits}\n{command}"]
     # The output goes to a file, so the limit on files stops a flood.
-    with CORES, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        home = "/tmp" if walled else scratch
+    with CORES, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         env = {"PATH": os.defpath, "HOME": home, "TMPDIR": home, **variables}
         with tempfile.TemporaryFile() as output:
             process = subprocess.Popen(
-                words,
+                isolation.isolated(words, [str(folder), home], visible),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -173,8 +151,8 @@ def run_command(
             finally:
                 timer.cancel()
                 kill_group(process.pid)
-                if not walled:
-                    kill_strays(Path(scratch))
+                if isolation.method() != "bubblewrap":
+                    kill_strays(Path(home))
             output.seek(0)
-            text = output.read().decode(errors="replace")
+            text = output.read().decode(errors="replace").replace(home, "/tmp")  # no random name
     return Result(text, code, timed_out=code < 0 and time.monotonic() - began >= seconds)

@@ -9,7 +9,7 @@ from typing import Any
 from ...errors import UserError
 from ...records import Action, Message, Step
 from ...seeds import stable_seed
-from .. import calls
+from .. import calls, isolation
 from ..sandbox import Sandbox
 
 CATEGORIES = ("base", "miss_func", "miss_param", "long_context")
@@ -49,11 +49,14 @@ def tools_of(classes: list[str]) -> calls.Schemas:
 
 
 class BFCL:
+    any_call_form = True  # see `calls`
+
     def __init__(self, category: str = "base") -> None:
         if category not in CATEGORIES:
             raise UserError(f"--env-args: category is one of {', '.join(CATEGORIES)}")
         file = f"BFCL_v4_multi_turn_{category}.json"
         self.entries, self.answers = rows(file, "id"), rows(f"possible_answer/{file}", "id")
+        isolation.method()  # refuses now, and not at the first episode
         self.description = f"BFCL multi_turn_{category}, which has only test tasks"
 
     def tasks(self, split: str) -> list[str]:
@@ -81,8 +84,9 @@ class BFCL:
     @cached_property
     def sandbox(self) -> Sandbox:
         """The package evaluates calls as code, and keeps an episode's state in its globals."""
-        sandbox = Sandbox(Path(__file__).with_name("worker.py"))
-        folders = [str(folder_of(package).parent) for package in ("bfcl_eval", "mpmath")]
+        packages = [folder_of(package) for package in ("bfcl_eval", "mpmath")]
+        folders = [str(package.parent) for package in packages]
+        sandbox = Sandbox(Path(__file__).with_name("worker.py"), visible=folders)
         sandbox.ask("start", folders, self.entry)
         return sandbox
 

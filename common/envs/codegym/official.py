@@ -10,6 +10,7 @@ from pathlib import Path
 from ...errors import UserError
 from ...records import Action, Message
 from ...seeds import stable_seed
+from .. import isolation
 from ..json_files import json_records
 from ..parsing import call_key, expect, find_action, reading
 from ..sandbox import Sandbox
@@ -92,6 +93,7 @@ class Official:
                     self.add(row, programs)
         if not self.by_id:
             raise UserError(f"--data {data} holds no CodeGym task. {LAYOUT}")
+        isolation.method()  # refuses now, and not at the first episode
         self.description = f"CodeGym ({len(self.by_id):,} tasks)"
 
     def add(self, row: dict[str, object], programs: dict[str, Path]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...errors import UserError
 from ...records import Action, Step
-from ..sandbox import has_bubblewrap
+from .. import isolation
 from . import generated, tools
 from .grading import diff, grade, without_tests
 from .official import Official
@@ -20,15 +20,10 @@ from .trees import Refused
 load_official = cache(Official)  # one copy serves all instances
 
 
-@cache
 def check_machine() -> None:
     if missing := [program for program in ("git", "bash") if not shutil.which(program)]:
         raise UserError(f"--env swe needs {' and '.join(missing)}")
-    if not has_bubblewrap():
-        print(
-            "warning: bubblewrap is missing or forbidden here, so code that the model writes can "
-            "reach your files and the network. See docs/swe.md."
-        )
+    isolation.method()
 
 
 class SWE:

@@ -87,6 +87,7 @@ class Folder:
         variables = variables_in(self.root) | {
             "PATH": f"{Path(self.python).parent}:{GIT}:{os.defpath}",
             "GIT_CEILING_DIRECTORIES": str(self.root.parent),
+            "GIT_CONFIG_NOSYSTEM": "1",  # git stops at a file that is there but unreadable
         }
         python = shlex.quote(self.python)  # whatever its name, and wherever its scripts are
         result = run_command(

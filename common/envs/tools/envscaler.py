@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import UserError
 from ...seeds import stable_seed
+from .. import isolation
 from ..json_files import json_records
 from ..parsing import expect, reading
 from ..sandbox import Sandbox
@@ -106,6 +107,7 @@ class EnvScaler:
             if task.service not in self.by_service:
                 raise UserError(f"--data {data}: no file has {name}'s {task.service}. {LAYOUT}")
             self.splits[SHARES[stable_seed(name) % len(SHARES)]].append(name)
+        isolation.method()  # refuses now, and not at the first episode
         self.services = sorted({task.service for task in self.by_id.values()})
         self.description = (
             f"EnvScaler ({len(self.by_id):,} tasks in {len(self.services):,} environments; "

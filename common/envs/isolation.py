@@ -1,0 +1,81 @@
+"""Keeps code that we did not write away from the user's files and the network, or refuses it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from glob import glob
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..errors import UserError
+
+OPT_OUT = "CLEANAGENT_NO_ISOLATION"  # not a setting, which a run folder could bring along
+SYSTEM = [
+    *"/usr /bin /sbin /lib /lib32 /lib64 /nix/store".split(),
+    # Not all of /etc, which may hold passwords.
+    *(f"/etc/{name}" for name in "alternatives localtime passwd group hosts nsswitch.conf".split()),
+    *["/etc/ssl/certs", "/etc/mime.types", *glob("/etc/ld.so.*"), *glob("/etc/python3*")],
+    *"/System/Library /Library/Developer /opt/homebrew /Applications/Xcode.app".split(),  # macOS
+    *"/private/var/db/dyld /private/var/select".split(),
+    *[sys.prefix, sys.base_prefix],
+]
+WAYS_OUT = f"In a virtual machine that holds nothing of value, {OPT_OUT}=1 runs it as it is."
+
+
+def bubblewrap(writable: Sequence[str], readable: Sequence[str]) -> list[str] | None:
+    """Linux namespaces: no network, no other processes, and no other files."""
+    if not (program := shutil.which("bwrap")):
+        return None
+    options = "--unshare-all --cap-drop ALL --die-with-parent --proc /proc --dev /dev --tmpfs /tmp"
+    binds = [word for path in readable for word in ("--ro-bind-try", path, path)]
+    binds += [word for path in writable for word in ("--bind", path, path)]
+    return [program, *options.split(), *binds, "--chdir", writable[0]]
+
+
+def nono(writable: Sequence[str], readable: Sequence[str]) -> list[str] | None:
+    """Landlock or Seatbelt, which need no privilege: they work on macOS and in a container."""
+    if not ((spec := find_spec("nono_py")) and spec.origin):
+        return None
+    launcher, paths = Path(__file__).with_name("confine.py"), json.dumps([writable, readable])
+    return [sys.executable, "-I", "-S", str(launcher), os.path.dirname(spec.origin), paths]
+
+
+METHODS = {"bubblewrap": bubblewrap, "nono": nono}
+
+
+@cache
+def works(name: str) -> bool:
+    """Installed is not enough, so it must run Python and keep a file of ours from it."""
+    with tempfile.TemporaryDirectory() as inside, tempfile.NamedTemporaryFile() as outside:
+        code = f"try: open({outside.name!r})\nexcept OSError: print('isolated')"
+        if not (prefix := METHODS[name]([inside], SYSTEM)):
+            return False
+        command = [*prefix, sys.executable, "-I", "-S", "-c", code]
+        return subprocess.run(command, cwd=inside, capture_output=True).stdout == b"isolated\n"
+
+
+def opted_out() -> bool:
+    return os.environ.get(OPT_OUT) == "1"
+
+
+def method() -> str | None:
+    """The first that works here. None only if the user has opted out."""
+    if (found := next(filter(works, METHODS), None)) or opted_out():
+        return found
+    raise UserError(
+        "this environment runs code that a model wrote or that was downloaded, and nothing here "
+        "can isolate it. Install nono-py (see requirements.txt), which needs macOS or Linux 5.13 "
+        f"with Landlock. Or install bubblewrap, and allow user namespaces. {WAYS_OUT}"
+    )
+
+
+def isolated(command: Sequence[str], writable: Sequence[str], visible: Sequence[str]) -> list[str]:
+    """`command`, able to write only to `writable`, and to read only that, `visible` and SYSTEM."""
+    name = method()
+    prefix = METHODS[name](writable, [*SYSTEM, *visible]) if name else []
+    return [*(prefix or []), *command]
