@@ -51,8 +51,9 @@ from tqdm import tqdm
 
 from common import (
     Chat, Count, Environments, Episode, Fraction, Mark, Network, Output, Policy, Positive, Run,
-    Sample, Sampler, UserError, WarmStart, gather, load_chat, load_sampler, parse_args,
-    plain_errors, share, stable_seed, use_compiler,
+    Sample, Sampler, WarmStart, evaluation_metrics, gather, group_metrics, load_chat, load_sampler,
+    outcomes, parse_args, plain_errors, remedy, result_of, share, stable_seed, succeeded, usable,
+    use_compiler,
 )  # fmt: skip
 
 __all__ = [
@@ -103,6 +104,7 @@ class Args:
     max_context: Count = 16384  # tokens in an episode, or in a forecast and its history
     eval_tasks: Count = 200  # held-out tasks, the same before and after
     eval_split: Literal["test", "dev"] = "test"  # tune on dev
+    dev_tasks: int = 32  # played now and then, to keep the best weights; 0 keeps the last
 
     # The model.
 
@@ -179,17 +181,6 @@ class Target(Sample):
     weight: float  # of each token
     advantage: float = 0.0
     old_logprobs: Sequence[float] = ()  # log pi_old: what the sampler gave the tokens
-
-
-def score(episode: Episode) -> float:
-    """The environment's graded reward."""
-    return float(sum(turn.step.reward for turn in episode.turns))
-
-
-def succeeded(episode: Episode) -> bool:
-    """Y: the environment's verdict or, if it gives none, a finish with a score of at least 1."""
-    verdict = episode.turns[-1].step.success if episode.turns else False
-    return (episode.end == "done" and score(episode) >= 1) if verdict is None else bool(verdict)
 
 
 def group_advantages(rewards: Sequence[float]) -> np.ndarray:
@@ -270,7 +261,8 @@ def echo_targets(episode: Episode, weight: float, chat: Chat) -> list[Target]:
     for t, turn in enumerate(episode.turns):
         if turn.step.valid and turn.step.messages:
             history, page = episode.history(t + 1), turn.step.messages[-1]["content"].strip()
-            added = chat.prompt(history, turn.step.messages)[len(history) :]
+            prompt = chat.prompt(history, turn.step.messages)
+            history, added = prompt[: len(history)], prompt[len(history) :]
             if page and (at := chat.decode(added).find(page)) >= 0:
                 start, stop = chat.token_span(added, (at, at + len(page)))
                 spans.append((t, history + added[:start], added[start:stop]))
@@ -293,9 +285,8 @@ def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Ar
     --reduction token_mean makes both losses means over an episode's tokens, like the authors'
     code. --reduction mixed does that to L_GRPO alone, which weakens it against L_AF.
     """
-    outcomes = [succeeded(episode) for episode in group]
-    advantages = group_advantages(outcomes)
-    weights = aux_weights(outcomes, success_filter=args.success_filter, group_norm=args.group_norm)
+    advantages, wins = group_advantages(outcomes(group)), [succeeded(e) for e in group]
+    weights = aux_weights(wins, success_filter=args.success_filter, group_norm=args.group_norm)
     targets = []
     for i, (episode, advantage, weight) in enumerate(zip(group, advantages, weights, strict=True)):
         policy_weight, aux_weight = task_weight / len(group), task_weight * weight
@@ -394,30 +385,6 @@ def rollout(
     envs.grade(episodes)
     episodes = gather(episodes)  # under torchrun, each rank has played its share
     return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
-
-
-def usable(groups: list[list[Episode]]) -> list[list[Episode]]:
-    """Without the episodes whose environment failed: that is not the policy's failure."""
-    kept = [[episode for episode in group if episode.end != "error"] for group in groups]
-    return [group for group in kept if group]
-
-
-def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
-    kept = usable(groups)
-    episodes = [episode for group in kept for episode in group]
-    turns = [turn for episode in episodes for turn in episode.turns]
-    samples: dict[str, list[Any]] = {
-        "success": [succeeded(episode) for episode in episodes],
-        "score": [score(episode) for episode in episodes],
-        "steps": [len(episode.turns) for episode in episodes],
-        "valid_action_rate": [turn.step.valid for turn in turns],
-        "truncated_rate": [turn.reply.finish == "length" for turn in turns],
-        "context_limit_rate": [episode.end == "context_limit" for episode in episodes],
-        "groups_without_success": [not any(map(succeeded, group)) for group in kept],
-        "tied_groups": [len(set(map(succeeded, group))) == 1 for group in kept],
-    }
-    means = {name: fmean(values) if values else math.nan for name, values in samples.items()}
-    return means | {"errors": sum(map(len, groups)) - len(episodes)}
 
 
 # ---- Fused loss and update -----------------------------------------------------------------------
@@ -626,11 +593,10 @@ def learn(
 
 def diagnose(metrics: dict[str, float]) -> Iterator[str]:
     """What is wrong with a batch, and what to try."""
-    if metrics["groups_without_success"] == 1:
+    if metrics.get("groups_without_success") == 1:
         yield (
             "No signal: no episode of a batch succeeded, so there is no advantage and no success "
-            "to forecast. If that is common, try a longer --warm-start, a larger --group-size "
-            "or a stronger --model."
+            f"to forecast. {remedy(metrics)}"
         )
     elif metrics["tied_groups"] == 1:
         yield (
@@ -642,21 +608,11 @@ def diagnose(metrics: dict[str, float]) -> Iterator[str]:
             "The auxiliary gradient is over 5 times GRPO's (aux_grad_ratio). If aux_nll is high, "
             "the model does not know the format: give it a --warm-start, or lower --aux-coef."
         )
-    if metrics["truncated_rate"] > 0.2:
-        yield (
-            "Over a fifth of a batch's replies were cut (truncated_rate). If they hold several "
-            "actions, forecasts are leaking: lower --aux-coef. Otherwise raise --max-reply-tokens."
-        )
+    if metrics["truncated_rate"] > 0.2 and metrics.get("aux_tokens"):
+        yield "If the cut replies hold several actions, forecasts are leaking: lower --aux-coef."
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
-
-
-def wilson_interval(successes: int, n: int, z: float = 1.96) -> list[float]:
-    """A 95% interval for a rate, which stays sensible near 0 and 1."""
-    centre = (successes + z**2 / 2) / (n + z**2)
-    half = z * math.sqrt(successes * (n - successes) / n + z**2 / 4) / (n + z**2)
-    return [max(centre - half, 0.0), min(centre + half, 1.0)]
 
 
 def evaluate(
@@ -669,22 +625,8 @@ def evaluate(
         seeds = [stable_seed(args.seed, "evaluation", task) for task in some]
         sampled += play(some, seeds, group_size=1, temperature=args.temperature)
         greedy += play(some, seeds, group_size=1, temperature=0.0)
-    episodes = [episode for (episode,) in usable(sampled)]
-    if not episodes:
-        raise UserError(f"the environment failed on every task: {sampled[0][0].extra['error']}")
-    if not any(episode.turns for episode in episodes):
-        raise UserError("no task's first prompt and --max-reply-tokens fit into --max-context")
-    result: dict[str, Any] = rollout_metrics(sampled)
-    del result["groups_without_success"], result["tied_groups"]
-    result["greedy_success"] = rollout_metrics(greedy)["success"]
-    result["ci95"] = wilson_interval(sum(map(succeeded, episodes)), len(episodes))
-    result |= {"n": len(episodes), "task_ids": [episode.task for episode in episodes]}
-    categories = defaultdict(list)  # such as ALFWorld's task types
-    for episode in episodes:
-        if "category" in episode.start.facts:
-            categories[str(episode.start.facts["category"])].append(succeeded(episode))
-    result["categories"] = {c: {"success": fmean(y), "n": len(y)} for c, y in categories.items()}
-    return result, [episode for (episode,) in sampled]
+    episodes = [episode for (episode,) in sampled]
+    return evaluation_metrics(episodes) | result_of([e for (e,) in greedy], "greedy_"), episodes
 
 
 # ---- Main ----------------------------------------------------------------------------------------
@@ -718,25 +660,26 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     held_out = envs.tasks(args.eval_split)[: args.eval_tasks]
     use_compiler(args.compile, args.device)
     start = run.saved_start() or starting_model(envs, args)
-    chat, policy = load_chat(start), Policy.from_args(start, args)
+    chat, policy = load_chat(start, envs.any_call_form), Policy.from_args(start, args)
     reference = policy.reference() if args.kl_coef else None  # before a checkpoint is restored
     weights = policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
     sampler = load_sampler(policy, chat.stop_ids, args)  # while Adam's state is still empty
-    run.begin(start, policy, optimizer)  # restores a checkpoint
+    run.begin(start, policy, chat, optimizer)  # restores a checkpoint
     sampler.sync(policy)
-    play = partial(rollout, envs, sampler, chat, args)
+    play = run.guarded(partial(rollout, envs, sampler, chat, args))
 
     if not run.has_evaluated("before"):
         run.evaluated("before", *evaluate(play, held_out, args))
     if args.eval_only:
         return
+    run.watch(envs, sampler, partial(play, group_size=1, temperature=args.temperature))
     for update in run.updates(args.updates):
         tasks = draw_tasks(pool, update=update, count=args.tasks_per_update, seed=args.seed)
         seeds = [stable_seed(args.seed, "train", update, i) for i in range(len(tasks))]
         with run.timing("rollout"):
             played = play(tasks, seeds, args.group_size, args.temperature)
-        groups, metrics = usable(played), rollout_metrics(played)
+        groups, metrics = usable(played), group_metrics(played)
         with run.timing("update"):
             metrics |= learn(groups, policy, reference, optimizer, chat, args, update)
             sampler.sync(policy)
@@ -748,8 +691,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
                 run.show(
                     update, group, [mark(t, chat) for t in build_targets(group, 1, chat, args)]
                 )
-    run.save_model(chat)
-    run.evaluated("after", *evaluate(play, held_out, args))
+    run.conclude(partial(evaluate, play, held_out, args))
 
 
 @plain_errors()

@@ -47,9 +47,9 @@ from tqdm import tqdm
 
 from common import (
     Action, Call, Chat, Count, Environments, Episode, Fraction, Log, Mark, Network, Output, Pair,
-    Policy, Positive, Reply, Run, Sample, Sampler, Step, Turn, UserError, WarmStart, gather,
-    load_chat, load_sampler, parse_args, plain_errors, read_logs, read_pairs, share, stable_seed,
-    use_compiler,
+    Policy, Positive, Reply, Run, Sample, Sampler, Step, Turn, UserError, WarmStart, by_category,
+    evaluation_metrics, gather, load_chat, load_sampler, parse_args, plain_errors, read_logs,
+    read_pairs, result_of, share, stable_seed, succeeded, use_compiler, wilson_interval,
 )  # fmt: skip
 
 __all__ = [
@@ -100,6 +100,7 @@ class Args:
     max_context: Count = 16384  # tokens in a prompt and its reply
     eval_tasks: Count = 300  # held-out tasks, the same before and after
     eval_split: Literal["test", "dev"] = "test"  # tune on dev
+    dev_tasks: int = 32  # played now and then, to keep the best weights; 0 keeps the last
 
     # The model.
 
@@ -164,6 +165,7 @@ SUMMARISE = (
 SUMMARY = "Summary of your earlier turns: {}"
 LEDGER = "Calls so far: {}"
 BLOCKED = "Refused: you have made this call before."
+MAX_FALL = 1.0  # nats a token: a chosen reply that falls further has been lost
 
 # ---- The method ----------------------------------------------------------------------------------
 
@@ -386,7 +388,7 @@ def rollout(
             intercept=refuse_repeat if blocker else None,
         )
         for i in replies:
-            if episodes[i].end != "error":
+            if episodes[i].end != "outage":
                 episodes[i].turns[t].extra.update(asdict(memories[i]))
     sampler.release()
     for episode in episodes:
@@ -426,6 +428,12 @@ class Survey:
             self.examples.append(example | {"recovery": recovery.key})
         return pairs
 
+    def merge(self, other: "Survey") -> None:
+        self.counts.update(other.counts)
+        for name, counts in other.tools.items():
+            self.tools[name].update(counts)
+        self.examples = [*self.examples, *other.examples][:3]
+
     def pairs_of(self, logs: Iterable[Log]) -> Iterator[Pair]:
         return (log.pair(*calls) for log in logs for calls in self.add(log))
 
@@ -435,33 +443,42 @@ class Survey:
         return {**self.counts, "loop_rate": rate, **tools, "examples": self.examples}
 
 
+# A batch's pairs, and its Survey's fields. It is stored, so that a resume mines nothing twice.
+Mined = tuple[list[tuple[Pair, Targets]], dict[str, Any]]
+
+
 def mine_episodes(
     play: Callable[..., list[Episode]], pool: list[str], survey: Survey, run: Run, args: Args
 ) -> tuple[list[Pair], list[Targets]]:
     """Plays training tasks until there are enough pairs: as text to save, and as tokens."""
-    pairs: list[Pair] = []
-    targets, size = [], args.episodes_at_once
-    shown: list[Episode] = []
+    size = args.episodes_at_once
+
+    def mine_batch(played: int) -> Mined:
+        tasks = draw_tasks(pool, update=played // size + 1, count=size, seed=args.seed)
+        tasks = tasks[: args.mine_episodes - played]
+        seeds = [stable_seed(args.seed, "mine", played + i) for i in range(len(tasks))]
+        run.log_episodes("mine", 0, episodes := play(tasks, seeds, args.temperature))
+        mined, looping, own = [], [], Survey(args.ignore_tools)
+        for episode in (episode for episode in episodes if episode.end != "outage"):
+            found, turns = own.add(log := Log.of(episode)), episode.turns
+            mined += [
+                (log.pair(a, b), sampled_pair(turns[a.turn], turns[b.turn])) for a, b in found
+            ]
+            looping += [episode] * bool(found)
+        if not survey.counts["pairs"]:
+            run.show(0, [with_notes(e) for e in looping[:8]], marks(looping[:8], args))
+        return mined, vars(own)
+
+    mined: list[tuple[Pair, Targets]] = []
     with tqdm(desc="mining pairs", total=args.mine_pairs) as progress:
-        for batch, played in enumerate(range(0, args.mine_episodes, size), 1):
-            tasks = draw_tasks(pool, update=batch, count=size, seed=args.seed)
-            tasks = tasks[: args.mine_episodes - played]
-            seeds = [stable_seed(args.seed, "mine", played + i) for i in range(len(tasks))]
-            episodes = play(tasks, seeds, args.temperature)
-            run.log_episodes("mine", 0, episodes)
-            failed = run.streak("failed", all(episode.end == "error" for episode in episodes))
-            if pairs and 0 < failed < 3:  # a short outage must not cost the pairs so far
-                continue
-            for episode in usable(episodes):
-                found, turns = survey.add(log := Log.of(episode)), episode.turns
-                pairs += [log.pair(loop, recovery) for loop, recovery in found]
-                targets += [sampled_pair(turns[a.turn], turns[b.turn]) for a, b in found]
-                shown += [episode] if found and len(shown) < 8 else []
-            progress.update(min(len(pairs), args.mine_pairs) - progress.n)
-            if len(pairs) >= args.mine_pairs:
+        for played in range(0, args.mine_episodes, size):
+            more, counted = run.once(Mined, partial(mine_batch, played), "mined", played)
+            mined += more
+            survey.merge(Survey(**counted))
+            progress.update(min(len(mined), args.mine_pairs) - progress.n)
+            if len(mined) >= args.mine_pairs:
                 break
-    run.show(0, [with_notes(e) for e in shown], marks(shown, args))
-    return pairs, targets
+    return [pair for pair, _ in mined], [targets for _, targets in mined]
 
 
 # ---- Fused loss and update -----------------------------------------------------------------------
@@ -677,31 +694,6 @@ def learn(
 # ---- Evaluation ----------------------------------------------------------------------------------
 
 
-def wilson_interval(successes: int, n: int, z: float = 1.96) -> list[float]:
-    """A 95% interval for a rate, which stays sensible near 0 and 1."""
-    centre = (successes + z**2 / 2) / (n + z**2)
-    half = z * math.sqrt(successes * (n - successes) / n + z**2 / 4) / (n + z**2)
-    return [max(centre - half, 0.0), min(centre + half, 1.0)]
-
-
-def score(episode: Episode) -> float:
-    """The environment's graded reward."""
-    return float(sum(turn.step.reward for turn in episode.turns))
-
-
-def succeeded(episode: Episode) -> bool:
-    """Y: the environment's verdict or, if it gives none, a finish with a score of at least 1."""
-    verdict = episode.turns[-1].step.success if episode.turns else False
-    return (episode.end == "done" and score(episode) >= 1) if verdict is None else bool(verdict)
-
-
-def usable(episodes: list[Episode]) -> list[Episode]:
-    """Without the episodes whose environment failed: that is not the policy's failure."""
-    if kept := [episode for episode in episodes if episode.end != "error"]:
-        return kept
-    raise UserError(f"the environment failed on every task: {episodes[0].extra['error']}")
-
-
 def rollout_metrics(episodes: list[Episode], ignore: Sequence[str]) -> dict[str, Any]:
     """Giving up early also ends loops, so success and valid actions stand beside their rate."""
     samples: dict[str, list[Any]] = defaultdict(list)
@@ -713,9 +705,6 @@ def rollout_metrics(episodes: list[Episode], ignore: Sequence[str]) -> dict[str,
             for call, flag in zip(calls, flags, strict=True)
             if call is not first[call.key]
         ]
-        samples["success"].append(succeeded(episode))
-        samples["score"].append(score(episode))
-        samples["steps"].append(len(episode.turns))
         samples["tokens"].append(sum(episode.extra.get("tokens", [])))
         samples["loop_rate"].append(any(flags))
         samples["loop_steps"].append(sum(flags))
@@ -723,11 +712,8 @@ def rollout_metrics(episodes: list[Episode], ignore: Sequence[str]) -> dict[str,
         samples["informative_repeats"] += repeats
         samples["failure_rate_looping"] += [not succeeded(episode)] * any(flags)
         samples["failure_rate_loop_free"] += [not succeeded(episode)] * (not any(flags))
-        samples["valid_action_rate"] += [turn.step.valid for turn in episode.turns]
-        samples["truncated_rate"] += [turn.reply.finish == "length" for turn in episode.turns]
-        samples["context_limit_rate"].append(episode.end == "context_limit")
-    metrics = {name: fmean(values) if values else None for name, values in samples.items()}
-    return metrics | {"n": len(episodes)}
+    loops = {name: fmean(values) if values else None for name, values in samples.items()}
+    return evaluation_metrics(episodes) | loops
 
 
 def evaluate(
@@ -740,21 +726,11 @@ def evaluate(
         seeds = [stable_seed(args.seed, "evaluation", task) for task in some]
         sampled += play(some, seeds, args.temperature, args.blocker)
         greedy += play(some, seeds, 0.0, args.blocker)
-    episodes, measure = usable(sampled), partial(rollout_metrics, ignore=args.ignore_tools)
-    if not any(episode.turns for episode in episodes):
-        raise UserError("no task's first prompt and --max-reply-tokens fit into --max-context")
-    result, of_greedy = measure(episodes), measure(usable(greedy))
-    result |= {f"greedy_{name}": of_greedy[name] for name in ("success", "loop_rate")}
-    result["ci95"] = wilson_interval(sum(map(succeeded, episodes)), len(episodes))
-    result |= {"errors": len(sampled) - len(episodes), "task_ids": [e.task for e in episodes]}
-    categories = defaultdict(list)  # such as the families of the built-in tasks
-    for episode in episodes:
-        if "category" in episode.start.facts:
-            categories[str(episode.start.facts["category"])].append(episode)
-    result["categories"] = {
-        name: {key: measure(own)[key] for key in ("success", "loop_rate", "n")}
-        for name, own in categories.items()
-    }
+    measure = partial(rollout_metrics, ignore=args.ignore_tools)
+    result = measure(sampled) | result_of(greedy, "greedy_")
+    result["greedy_loop_rate"] = measure(greedy)["loop_rate"]
+    for name, own in by_category(sampled).items():  # such as the families of the built-in tasks
+        result["categories"][name]["loop_rate"] = measure(own)["loop_rate"]
     return result, sampled
 
 
@@ -768,6 +744,22 @@ def evaluate_pairs(
     rows = gather([row for scores in batches for row in pair_rows(scores, args, z)])
     ci95 = wilson_interval(sum(row["prefers_chosen"] == 1 for row in rows), len(rows))
     return means(rows) | {"ci95": ci95, "n": len(rows)}, []
+
+
+@torch.no_grad()
+def check_pairs(
+    pairs: Sequence[Targets], policy: Policy, reference: Network, args: Args
+) -> list[list[float]]:
+    """For `run.watch_trial`: is y+ preferred, and can the policy still write it?
+
+    DPO can win its margin by making both replies unlikely, and the model then writes nonsense.
+    """
+    rows = []
+    for s in score_pairs(pairs, policy, reference, args):
+        per_token, fall = s.logp / s.lengths, (s.ref_logp - s.logp) / s.lengths
+        intact = fall[:, 0] < MAX_FALL
+        rows += torch.stack([intact & (per_token[:, 0] > per_token[:, 1]), intact], 1).tolist()
+    return gather([[float(value) for value in row] for row in rows])
 
 
 # ---- Main ----------------------------------------------------------------------------------------
@@ -818,7 +810,10 @@ def require_pairs(pairs: Sequence[Pair], survey: Survey) -> None:
 
 
 def encode_given(given: list[Pair], chat: Chat, run: Run, args: Args) -> dict[str, list[Targets]]:
-    """Pairs to train on and, with no environment, held-out ones: those of a tenth of the runs."""
+    """Pairs to train on and, with no environment, held-out ones: those of a tenth of the runs.
+
+    A third as many runs again give the dev pairs, if there are enough to spare one.
+    """
     encoded = [(pair.run, written_pair(pair, chat)) for pair in given]
     fit = [
         (name, targets)
@@ -834,9 +829,11 @@ def encode_given(given: list[Pair], chat: Chat, run: Run, args: Args) -> dict[st
             f"only {len(names)} runs have pairs that fit --max-context {args.max_context}, which "
             "leaves none to train on. With --env none, at least one is held out."
         )
-    splits: dict[str, list[Targets]] = {"train": [], "held_out": []}
+    spare = math.ceil(len(held) / 3) if len(names) >= 10 and args.dev_tasks else 0
+    dev = set(names[len(held) :][: min(spare, args.dev_tasks)])
+    splits: dict[str, list[Targets]] = {"train": [], "dev": [], "held_out": []}
     for name, targets in fit:
-        splits["held_out" if name in held else "train"].append(targets)
+        splits["held_out" if name in held else "dev" if name in dev else "train"].append(targets)
     return splits
 
 
@@ -852,7 +849,7 @@ def train(args: Args, envs: Environments | None, run: Run) -> None:
     held_out = envs.tasks(args.eval_split)[: args.eval_tasks] if envs else []
     use_compiler(args.compile, args.device)
     start = run.saved_start() or starting_model(envs, given, args)
-    chat = load_chat(start)
+    chat = load_chat(start, bool(envs and envs.any_call_form))
     splits = encode_given(given, chat, run, args)
     for row in kept:
         splits[row["split"]].append((Target(**row["pair"][0]), Target(**row["pair"][1])))
@@ -861,13 +858,13 @@ def train(args: Args, envs: Environments | None, run: Run) -> None:
     weights = policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
     sampler = load_sampler(policy, chat.stop_ids, args) if envs else None
-    run.begin(start, policy, optimizer)  # restores a checkpoint
-
-    def measure() -> tuple[dict[str, Any], list[Episode]]:
-        if not (envs and sampler):
-            return evaluate_pairs(splits["held_out"], policy, reference, args)
-        sampler.sync(policy)
-        return evaluate(partial(rollout, envs, sampler, chat, args), held_out, args)
+    run.begin(start, policy, chat, optimizer)  # restores a checkpoint
+    if envs and sampler:
+        play = run.guarded(partial(rollout, envs, sampler, chat, args))
+        measure = partial(evaluate, play, held_out, args)
+    else:
+        measure = partial(evaluate_pairs, splits["held_out"], policy, reference, args)
+        run.show_prompt(splits["held_out"][0][0].prompt_ids)
 
     if not run.has_evaluated("before"):
         run.evaluated("before", *measure())
@@ -877,8 +874,7 @@ def train(args: Args, envs: Environments | None, run: Run) -> None:
         written = given
         if given:
             run.show_pairs(given[:8])
-        elif envs and sampler:
-            play = partial(rollout, envs, sampler, chat, args)
+        else:
             written, splits["train"] = mine_episodes(play, tasks, survey, run, args)
         run.save_pairs(written)
         if survey.counts:
@@ -890,13 +886,17 @@ def train(args: Args, envs: Environments | None, run: Run) -> None:
 
     pairs = splits["train"]
     size, one_pass = min(args.pairs_per_update, len(pairs)), -(-len(pairs) // args.pairs_per_update)
+    if envs and sampler:
+        run.watch(envs, sampler, partial(play, temperature=args.temperature))
+    else:  # too few runs have no dev pairs, but a collapse shows on training pairs too
+        dev = (splits["dev"] or pairs[:2])[: args.dev_tasks]
+        run.watch_trial(lambda _: check_pairs(dev, policy, reference, args))
     for update in run.updates(one_pass if args.updates is None else args.updates):
         batch = draw_tasks(pairs, update=update, count=size, seed=args.seed)
         with run.timing("update"):
             metrics = learn(batch, policy, reference, optimizer, args)
         run.log(update, metrics, [])
-    run.save_model(chat)
-    run.evaluated("after", *measure())
+    run.conclude(measure)
 
 
 @plain_errors()
@@ -904,8 +904,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(Args, PRESETS, argv)
     if args.env == "none" and not (args.logs or args.pairs):
         raise UserError("--env none leaves nothing to mine: give --logs or --pairs")
-    if args.mine_only and (args.pairs or args.eval_only or args.resume):
-        raise UserError("--mine-only does not go with --pairs, --eval-only or --resume")
+    if args.mine_only and (args.pairs or args.eval_only or (args.logs and args.resume)):
+        raise UserError("--mine-only does not go with --pairs, --eval-only, or a resume of --logs")
     with Run(args, f"DeLoop, --loss {args.loss}") as run:
         if args.logs and args.mine_only:  # a run at a time, so that logs of any size will do
             survey = Survey(args.ignore_tools)

@@ -30,9 +30,8 @@ Where we depart from the paper (docs/roft.md has more):
     python roft.py --prompt my_instruction.txt      # steer what it learns by what it is asked
 """
 
-import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,8 +47,9 @@ from tqdm import tqdm
 
 from common import (
     Chat, Count, Environments, Episode, Fraction, Mark, Network, Output, Policy, Positive, Reply,
-    Run, Sample, Sampler, UserError, WarmStart, gather, load_chat, load_sampler, mean_attention,
-    parse_args, plain_errors, share, stable_seed, use_compiler,
+    Run, Sample, Sampler, UserError, WarmStart, episode_metrics, evaluation_metrics, gather,
+    load_chat, load_sampler, mean_attention, outcomes, parse_args, plain_errors, result_of, score,
+    share, stable_seed, succeeded, usable, use_compiler,
 )  # fmt: skip
 
 __all__ = [
@@ -99,6 +99,7 @@ class Args:
     max_context: Count = 131072  # tokens in an attempt, or in a retrospection and its context
     eval_tasks: Count = 500  # held-out tasks, the same before and after
     eval_split: Literal["test", "dev"] = "test"  # tune on dev
+    dev_tasks: int = 32  # played now and then, to keep the best weights; 0 keeps the last
 
     # The model.
 
@@ -179,19 +180,11 @@ KINDS = {
 # ---- The method ----------------------------------------------------------------------------------
 
 TASK, FIELD, ATTEMPT, PATCH, FEEDBACK = 4000, 600, 24000, 2000, 3000  # the paper's, in characters
-STOPPED = {"done": "finished", "turn_limit": "out of turns", "context_limit": "out of context"}
+STOPPED = {
+    "done": "finished", "turn_limit": "out of turns", "context_limit": "out of context",
+    "error": "the last action crashed the environment",
+}  # fmt: skip
 VERDICTS = {True: "passed", False: "failed", None: "unknown"}  # never guessed from a reward
-
-
-def score(episode: Episode) -> float:
-    """The environment's graded reward."""
-    return float(sum(turn.step.reward for turn in episode.turns))
-
-
-def succeeded(episode: Episode) -> bool:
-    """Y: the environment's verdict or, if it gives none, a finish with a score of at least 1."""
-    verdict = episode.turns[-1].step.success if episode.turns else False
-    return (episode.end == "done" and score(episode) >= 1) if verdict is None else bool(verdict)
 
 
 def bounded(text: str, budget: int) -> str:
@@ -220,7 +213,8 @@ def record(episode: Episode, verdict: bool) -> str:
     if (patch := feedback.pop("Patch", None)) is not None:
         parts.append(f"Patch:\n{bounded(patch.rstrip(), PATCH) or 'none'}")
     if verdict:
-        outcome = f"Verdict: {VERDICTS[last.success]}. Reward: {score(episode):.2g}."
+        passed = False if episode.end == "error" else last.success
+        outcome = f"Verdict: {VERDICTS[passed]}. Reward: {score(episode):.2g}."
         parts = [f"Task: {bounded(task, TASK)}", *parts]
         parts += [f"{name}:\n{bounded(text, FEEDBACK)}" for name, text in feedback.items()]
         parts.append(f"{outcome} Stopped: {STOPPED[str(episode.end)]}.")
@@ -336,28 +330,6 @@ def rollout(
     return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
 
 
-def usable(groups: list[list[Episode]]) -> list[list[Episode]]:
-    """Without the episodes whose environment failed: that is not the policy's failure."""
-    kept = [[episode for episode in group if episode.end != "error"] for group in groups]
-    return [group for group in kept if group]
-
-
-def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
-    episodes = [episode for group in usable(groups) for episode in group]
-    turns = [turn for episode in episodes for turn in episode.turns]
-    samples: dict[str, list[Any]] = {
-        "success": [succeeded(episode) for episode in episodes],
-        "score": [score(episode) for episode in episodes],
-        "steps": [len(episode.turns) for episode in episodes],
-        "reply_tokens": [sum(len(t.reply.ids) for t in episode.turns) for episode in episodes],
-        "valid_action_rate": [turn.step.valid for turn in turns],
-        "truncated_rate": [turn.reply.finish == "length" for turn in turns],
-        "context_limit_rate": [episode.end == "context_limit" for episode in episodes],
-    }
-    means = {name: fmean(values) if values else math.nan for name, values in samples.items()}
-    return means | {"errors": sum(map(len, groups)) - len(episodes)}
-
-
 @dataclass(frozen=True)
 class Retrospection:
     attempt: int  # its place in the batch
@@ -396,16 +368,20 @@ def is_prose(text: str) -> bool:
 
 
 def learning_zone(
-    play: Callable[..., list[list[Episode]]], pool: list[str], args: Args
+    play: Callable[..., list[list[Episode]]], pool: list[str], run: Run, args: Args
 ) -> list[str]:
     """The tasks that the starting model sometimes solves. The paper picks them to favour GRPO."""
+
+    def screen(tasks: list[str]) -> list[str]:
+        seeds = [stable_seed(args.seed, "screen", task) for task in tasks]
+        groups = usable(play(tasks, seeds, args.screen, args.temperature))
+        return [group[0].task for group in groups if len(set(outcomes(group))) > 1]
+
     zone: list[str] = []
     at_once = max(args.episodes_at_once // args.screen, 1)
     for start in tqdm(range(0, len(pool), at_once), "screening", leave=False):
         some = pool[start : start + at_once]
-        seeds = [stable_seed(args.seed, "screen", task) for task in some]
-        groups = usable(play(some, seeds, args.screen, args.temperature))
-        zone += [group[0].task for group in groups if len(set(map(succeeded, group))) == 2]
+        zone += run.once(list[str], partial(screen, some), "screen", some)
         if len(zone) >= args.zone_tasks:
             break
     if not zone:
@@ -611,13 +587,6 @@ def reweighted(r: Retrospection, start: Network, chat: Chat, weighting: str) -> 
 # ---- Evaluation ----------------------------------------------------------------------------------
 
 
-def wilson_interval(successes: int, n: int, z: float = 1.96) -> list[float]:
-    """A 95% interval for a rate, which stays sensible near 0 and 1."""
-    centre = (successes + z**2 / 2) / (n + z**2)
-    half = z * math.sqrt(successes * (n - successes) / n + z**2 / 4) / (n + z**2)
-    return [max(centre - half, 0.0), min(centre + half, 1.0)]
-
-
 def evaluate(
     play: Callable[..., list[list[Episode]]], tasks: list[str], args: Args
 ) -> tuple[dict[str, Any], list[Episode]]:
@@ -628,21 +597,8 @@ def evaluate(
         seeds = [stable_seed(args.seed, "evaluation", task) for task in some]
         sampled += play(some, seeds, group_size=1, temperature=args.temperature)
         greedy += play(some, seeds, group_size=1, temperature=0.0)
-    episodes = [episode for (episode,) in usable(sampled)]
-    if not episodes:
-        raise UserError(f"the environment failed on every task: {sampled[0][0].extra['error']}")
-    if not any(episode.turns for episode in episodes):
-        raise UserError("no task's first prompt and --max-reply-tokens fit into --max-context")
-    result: dict[str, Any] = rollout_metrics(sampled)
-    result["greedy_success"] = rollout_metrics(greedy)["success"]
-    result["ci95"] = wilson_interval(sum(map(succeeded, episodes)), len(episodes))
-    result |= {"n": len(episodes), "task_ids": [episode.task for episode in episodes]}
-    categories = defaultdict(list)  # such as ALFWorld's task types
-    for episode in episodes:
-        if "category" in episode.start.facts:
-            categories[str(episode.start.facts["category"])].append(succeeded(episode))
-    result["categories"] = {c: {"success": fmean(y), "n": len(y)} for c, y in categories.items()}
-    return result, [episode for (episode,) in sampled]
+    episodes = [episode for (episode,) in sampled]
+    return evaluation_metrics(episodes) | result_of([e for (e,) in greedy], "greedy_"), episodes
 
 
 # ---- Main ----------------------------------------------------------------------------------------
@@ -723,14 +679,16 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     saved = run.recall()  # on a resume, what the run was given and what screening found
     instruction = saved[0]["instruction"] if saved else read_instruction(args)
     pool = [] if args.eval_only else [args.task] if args.task else envs.tasks("train")
-    held_out = envs.tasks(args.eval_split)[: args.eval_tasks]
     if args.task and not any(args.task in tasks for tasks in envs.splits.values()):
-        raise UserError(f"--task {args.task} is unknown. Ids look like {held_out[0]}.")
-    if args.task in held_out:
-        run.warn(f"--task {args.task} is also among those that are evaluated")
+        like = envs.tasks(args.eval_split)[0]
+        raise UserError(f"--task {args.task} is unknown. Ids look like {like}.")
+    held_out = [task for task in envs.tasks(args.eval_split) if task != args.task]
+    held_out = held_out[: args.eval_tasks]
+    if not held_out:
+        raise UserError(f"--task {args.task} is trained on, and no other task is left to evaluate")
     use_compiler(args.compile, args.device)
     start = run.saved_start() or starting_model(envs, args)
-    chat, policy = load_chat(start), Policy.from_args(start, args)
+    chat, policy = load_chat(start, envs.any_call_form), Policy.from_args(start, args)
     # ROFT itself needs no second model. Some ablations sample or label with the starting one.
     frozen = policy if (args.mode, args.weighting) == ("online", "uniform") else policy.reference()
     solver = frozen if args.mode == "offline" else policy
@@ -739,24 +697,26 @@ def train(args: Args, envs: Environments, run: Run) -> None:
         policy.weights().values(), args.lr, (0.9, 0.98), weight_decay=args.weight_decay, fused=True
     )
     sampler = load_sampler(policy, chat.stop_ids, args)  # while Adam's state is still empty
-    run.begin(start, policy, optimizer)  # restores a checkpoint
-    play = partial(rollout, envs, sampler, chat, args)
+    run.begin(start, policy, chat, optimizer)  # restores a checkpoint
+    play = run.guarded(partial(rollout, envs, sampler, chat, args))
 
     if not run.has_evaluated("before"):
         run.evaluated("before", *evaluate(play, held_out, args))
     if args.eval_only:
         return
     if not saved:
-        zone = learning_zone(play, pool, args) if args.screen and not args.task else None
+        zone = learning_zone(play, pool, run, args) if args.screen and not args.task else None
         run.keep(saved := [{"instruction": instruction, "zone": zone}])
     pool = saved[0]["zone"] or pool
 
+    run.watch(envs, sampler, partial(play, group_size=1, temperature=args.temperature))
     for update in run.updates(args.updates):
         tasks = draw_tasks(pool, update=update, count=args.tasks_per_update, seed=args.seed)
         seeds = [stable_seed(args.seed, "train", update, i) for i in range(len(tasks))]
         with run.timing("rollout"):
             sampler.sync(solver)
             played = play(tasks, seeds, 1, args.temperature)
+        episodes = [episode for (episode,) in played]
         attempts = [episode for (episode,) in usable(played) if episode.turns]
         with run.timing("retrospection"):
             if writer is not solver:
@@ -767,20 +727,19 @@ def train(args: Args, envs: Environments, run: Run) -> None:
                 written = gather(own)
         targets = [r.target for r in written if r.target]
         with run.timing("update"):
-            metrics = rollout_metrics(played) | learn(targets, policy, optimizer, args)
+            metrics = episode_metrics(episodes) | learn(targets, policy, optimizer, args)
 
         metrics |= report(run, update, attempts, written, args)
-        run.log(update, metrics, [episode for (episode,) in played])
+        run.log(update, metrics, episodes)
         run.warn(*diagnose(metrics) if attempts else [])  # with none, the environment is at fault
         short = collapsed([len(target.ids) for target in targets], args.collapse_tokens)
         if run.streak("collapsed", short and bool(attempts)) == 2:
             run.stop(
                 f"Stopped after update {update}: in two batches in a row, retrospections were too "
-                f"short for --collapse-tokens {args.collapse_tokens}, or none was kept."
+                f"short for --collapse-tokens {args.collapse_tokens}, or none was kept.",
+                collapsed=True,
             )
-    run.save_model(chat)
-    sampler.sync(policy)
-    run.evaluated("after", *evaluate(play, held_out, args))
+    run.conclude(partial(evaluate, play, held_out, args))
 
 
 @plain_errors()

@@ -42,6 +42,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from pathlib import Path
 from pprint import pformat
 from statistics import fmean
 from typing import Any, Literal
@@ -52,9 +53,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common import (
-    Chat, Count, Environments, Episode, Fraction, Mark, Network, Output, Policy, Positive, Run,
-    Sample, Sampler, Step, Turn, UserError, WarmStart, gather, load_chat, load_sampler, parse_args,
-    plain_errors, share, stable_seed, use_compiler,
+    Chat, Count, Environments, Episode, Fraction, KeyCheck, Mark, Network, Output, Policy, Positive,
+    Run, Sample, Sampler, Step, Turn, UserError, WarmStart, evaluation_metrics, gather,
+    group_metrics, load_chat, load_sampler, outcomes, parse_args, plain_errors, probe, remedy,
+    result_of, share, stable_seed, succeeded, usable, use_compiler,
 )  # fmt: skip
 
 __all__ = [
@@ -103,6 +105,7 @@ class Args:
     max_context: Count = 16384  # tokens in an episode
     eval_tasks: Count = 200  # held-out tasks, the same before and after
     eval_split: Literal["test", "dev"] = "test"  # tune on dev
+    dev_tasks: int = 32  # played now and then, to keep the best weights; 0 keeps the last
 
     # The model.
 
@@ -237,17 +240,6 @@ class Target(Sample):
     old_logprobs: Sequence[float]  # log pi_old: what the sampler gave the tokens
 
 
-def score(episode: Episode) -> float:
-    """The environment's graded reward."""
-    return float(sum(turn.step.reward for turn in episode.turns))
-
-
-def succeeded(episode: Episode) -> bool:
-    """Y: the environment's verdict or, if it gives none, a finish with a score of at least 1."""
-    verdict = episode.turns[-1].step.success if episode.turns else False
-    return (episode.end == "done" and score(episode) >= 1) if verdict is None else bool(verdict)
-
-
 def group_advantages(rewards: Sequence[float]) -> np.ndarray:
     """A_i = (R_i - mean R) / std R over one task's rollouts. [1, 0, 0, 1] gives [1, -1, -1, 1]."""
     centred = np.asarray(rewards, dtype=np.float64) - np.mean(rewards, dtype=np.float64)
@@ -310,7 +302,7 @@ def breakthrough(hits: Sequence[list[str]], weights: dict[str, float]) -> np.nda
     return np.diff([math.fsum(weights[name] for name in c) for c in coverage(hits, weights)])
 
 
-def returns(rewards: np.ndarray, outcome: bool, gamma: float) -> list[float]:
+def returns(rewards: np.ndarray, outcome: float, gamma: float) -> list[float]:
     """G_t, with the outcome added to the last reward. [0.2, 0] and a success: [0.2 + gamma, 1]."""
     discounted, ahead = [], float(outcome)  # what follows the step: at the last, the outcome
     for reward in reversed(rewards):
@@ -329,7 +321,7 @@ def step_advantages(values: Sequence[float], keys: Sequence[Hashable]) -> np.nda
     return advantages
 
 
-def episode_credit(episode: Episode, rubric: Rubric, args: Args) -> list[Credit]:
+def episode_credit(episode: Episode, outcome: float, rubric: Rubric, args: Args) -> list[Credit]:
     """Each step's rewards, its return, and the context in which it was decided."""
     steps, weights = transitions(episode), rubric.weights()
     hits = [judge(rubric, t) for t in steps]
@@ -341,15 +333,16 @@ def episode_credit(episode: Episode, rubric: Rubric, args: Args) -> list[Credit]
         contexts: list[Hashable] = list(zip(states, coverage(hits, weights)[:-1], strict=True))
     else:  # GiGPO has the outcome alone, and compares the steps that saw the same text
         rewards, contexts = np.zeros(len(steps)), [t.before.observation for t in steps]
-    discounted = returns(rewards, succeeded(episode), args.gamma)
+    discounted = returns(rewards, outcome, args.gamma)
     return [Credit(*row) for row in zip(hits, r_f, r_b, discounted, contexts, strict=True)]
 
 
 def assign_credit(group: list[Episode], rubric: Rubric, args: Args) -> list[list[Credit]]:
     """A_E and A_S for one task's rollouts. A step's peers may be of any rollout and any turn."""
-    credits = [episode_credit(episode, rubric, args) for episode in group]
+    ys = outcomes(group)
+    credits = [episode_credit(e, y, rubric, args) for e, y in zip(group, ys, strict=True)]
     steps = [step for own in credits for step in own]
-    a_e = group_advantages([succeeded(episode) for episode in group])
+    a_e = group_advantages(ys)
     a_s = step_advantages([step.discounted for step in steps], [step.context for step in steps])
     in_turn = iter(np.zeros_like(a_s) if args.advantage == "grpo" else a_s)
     return [
@@ -692,20 +685,26 @@ def read_rubric(path: str) -> Rubric:
     return Rubric(**kinds, context=context, budget=budget)  # type: ignore[arg-type]
 
 
-def pick_rubric(envs: Environments, args: Args) -> Rubric:
+def pick_rubric(envs: Environments, args: Args) -> tuple[Rubric, KeyCheck]:
+    """A user's is tried before any model loads. The check goes on with the model's episodes."""
     if args.rubrics is None:
         if args.env not in RUBRICS and args.advantage == "trca":
             print(f"{args.env} gets the generic rubric, which knows no task. Try --rubrics FILE.")
-        return RUBRICS.get(args.env, GENERIC)
+        return RUBRICS.get(args.env, GENERIC), KeyCheck({}, "")
     rubric = read_rubric(args.rubrics)
-    (trial,) = envs.start(envs.tasks(args.eval_split)[:1], [0])  # before any model is loaded
-    if trial.end != "error":
-        task = observe(trial.start)
-        if unknown := [name for name in rubric.context if name not in task.given]:
-            raise UserError(f"--rubrics: CONTEXT has {unknown}, and the facts {list(task.given)}")
-        idle = Transition(task=task, earlier=(), before=task, action="", accepted=True, after=task)
-        judge(rubric, idle)
-    return rubric
+    tasks = (envs.splits["train"] or envs.tasks(args.eval_split))[:4]
+    trials = [episode for episode in probe(envs, tasks, args.max_turns) if episode.turns]
+    for facts in (observe(trial.start).given for trial in trials):
+        if unknown := [name for name in rubric.context if name not in facts]:
+            raise UserError(f"--rubrics: CONTEXT has {unknown}, and the facts {list(facts)}")
+
+    def apply(operator: Operator, episode: Episode) -> list[Any]:
+        return [operator(t) for t in transitions(episode)]
+
+    readers = {f"--rubrics: {name}": partial(apply, op) for name, op in rubric.operators().items()}
+    keys = KeyCheck(readers, Path(args.rubrics).read_text("utf-8", "replace"))
+    keys.add(trials, conclusive=False)
+    return rubric, keys
 
 
 # ---- Rollout -------------------------------------------------------------------------------------
@@ -756,30 +755,6 @@ def rollout(
     envs.grade(episodes)
     episodes = gather(episodes)  # under torchrun, each rank has played its share
     return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
-
-
-def usable(groups: list[list[Episode]]) -> list[list[Episode]]:
-    """Without the episodes whose environment failed: that is not the policy's failure."""
-    kept = [[episode for episode in group if episode.end != "error"] for group in groups]
-    return [group for group in kept if group]
-
-
-def rollout_metrics(groups: list[list[Episode]]) -> dict[str, float]:
-    kept = usable(groups)
-    episodes = [episode for group in kept for episode in group]
-    turns = [turn for episode in episodes for turn in episode.turns]
-    samples: dict[str, list[Any]] = {
-        "success": [succeeded(episode) for episode in episodes],
-        "score": [score(episode) for episode in episodes],
-        "steps": [len(episode.turns) for episode in episodes],
-        "valid_action_rate": [turn.step.valid for turn in turns],
-        "truncated_rate": [turn.reply.finish == "length" for turn in turns],
-        "context_limit_rate": [episode.end == "context_limit" for episode in episodes],
-        "groups_without_success": [not any(map(succeeded, group)) for group in kept],
-        "tied_groups": [len(set(map(succeeded, group))) == 1 for group in kept],
-    }
-    means = {name: fmean(values) if values else math.nan for name, values in samples.items()}
-    return means | {"errors": sum(map(len, groups)) - len(episodes)}
 
 
 # ---- Fused loss and update -----------------------------------------------------------------------
@@ -976,34 +951,24 @@ def diagnose(metrics: dict[str, float], args: Args) -> Iterator[str]:
         return
     if metrics["valid_action_rate"] and not metrics["steps_with_advantage"]:
         yield (
-            "No policy gradient: no step of a batch did better or worse than its peers. If the "
-            "tasks are not solved yet, try a longer --warm-start or a larger --group-size."
+            "No policy gradient: no step of a batch did better or worse than its peers. That is "
+            f"fine if the tasks are solved. {remedy(metrics)}"
         )
     elif not metrics["policy_tokens"]:
         yield (
-            "Nothing to train on: a batch's replies held no action with an advantage. Try a longer "
-            "--warm-start, a stronger --model, or --train-on reply."
+            "Nothing to train on: a batch's replies held no action with an advantage, and only "
+            f"--train-on reply trains the others. {remedy(metrics)}"
         )
     if args.advantage == "trca" and metrics["singleton_steps"] > 0.8:
         yield (
             "Over four fifths of a batch's steps had no peer (singleton_steps), and so no A_S. "
             "Try a larger --group-size, or fewer facts in the CONTEXT of --rubrics."
         )
-    if metrics["truncated_rate"] > 0.2:
-        yield (
-            "Over a fifth of a batch's replies were cut (truncated_rate). Raise "
-            "--max-reply-tokens, or try --train-on reply: an action's loss never trains the stop."
-        )
+    if metrics["truncated_rate"] > 0.2 and args.train_on == "action":
+        yield "If replies run on, try --train-on reply: an action's loss never trains the stop."
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
-
-
-def wilson_interval(successes: int, n: int, z: float = 1.96) -> list[float]:
-    """A 95% interval for a rate, which stays sensible near 0 and 1."""
-    centre = (successes + z**2 / 2) / (n + z**2)
-    half = z * math.sqrt(successes * (n - successes) / n + z**2 / 4) / (n + z**2)
-    return [max(centre - half, 0.0), min(centre + half, 1.0)]
 
 
 def evaluate(
@@ -1016,22 +981,8 @@ def evaluate(
         seeds = [stable_seed(args.seed, "evaluation", task) for task in some]
         sampled += play(some, seeds, group_size=1, temperature=args.temperature)
         greedy += play(some, seeds, group_size=1, temperature=0.0)
-    episodes = [episode for (episode,) in usable(sampled)]
-    if not episodes:
-        raise UserError(f"the environment failed on every task: {sampled[0][0].extra['error']}")
-    if not any(episode.turns for episode in episodes):
-        raise UserError("no task's first prompt and --max-reply-tokens fit into --max-context")
-    result: dict[str, Any] = rollout_metrics(sampled)
-    del result["groups_without_success"], result["tied_groups"]
-    result["greedy_success"] = rollout_metrics(greedy)["success"]
-    result["ci95"] = wilson_interval(sum(map(succeeded, episodes)), len(episodes))
-    result |= {"n": len(episodes), "task_ids": [episode.task for episode in episodes]}
-    categories = defaultdict(list)  # such as ALFWorld's task types
-    for episode in episodes:
-        if "category" in episode.start.facts:
-            categories[str(episode.start.facts["category"])].append(succeeded(episode))
-    result["categories"] = {c: {"success": fmean(y), "n": len(y)} for c, y in categories.items()}
-    return result, [episode for (episode,) in sampled]
+    episodes = [episode for (episode,) in sampled]
+    return evaluation_metrics(episodes) | result_of([e for (e,) in greedy], "greedy_"), episodes
 
 
 # ---- Main ----------------------------------------------------------------------------------------
@@ -1059,28 +1010,31 @@ def marks(group: list[Episode], credits: list[list[Credit]], chat: Chat, args: A
 def train(args: Args, envs: Environments, run: Run) -> None:
     pool = [] if args.eval_only else envs.tasks("train")
     held_out = envs.tasks(args.eval_split)[: args.eval_tasks]
-    rubric = pick_rubric(envs, args)
+    rubric, keys = pick_rubric(envs, args)
     use_compiler(args.compile, args.device)
     start = run.saved_start() or starting_model(envs, args)
-    chat, policy = load_chat(start), Policy.from_args(start, args)
+    chat, policy = load_chat(start, envs.any_call_form), Policy.from_args(start, args)
     reference = policy.reference() if args.kl_coef else None  # before a checkpoint is restored
     weights = policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
     sampler = load_sampler(policy, chat.stop_ids, args)  # while Adam's state is still empty
-    run.begin(start, policy, optimizer)  # restores a checkpoint
+    run.begin(start, policy, chat, optimizer)  # restores a checkpoint
     sampler.sync(policy)
-    play = partial(rollout, envs, sampler, chat, args)
+    play = run.guarded(partial(rollout, envs, sampler, chat, args))
 
     if not run.has_evaluated("before"):
-        run.evaluated("before", *evaluate(play, held_out, args))
+        result, episodes = evaluate(play, held_out, args)
+        keys.add(episodes, conclusive=True)
+        run.evaluated("before", result, episodes)
     if args.eval_only:
         return
+    run.watch(envs, sampler, partial(play, group_size=1, temperature=args.temperature))
     for update in run.updates(args.updates):
         tasks = draw_tasks(pool, update=update, count=args.tasks_per_update, seed=args.seed)
         seeds = [stable_seed(args.seed, "train", update, i) for i in range(len(tasks))]
         with run.timing("rollout"):
             played = play(tasks, seeds, args.group_size, args.temperature)
-        groups, metrics = usable(played), rollout_metrics(played)
+        groups, metrics = usable(played), group_metrics(played)
         with run.timing("update"):
             credits = [assign_credit(group, rubric, args) for group in groups]
             metrics |= learn(groups, credits, policy, reference, optimizer, chat, args)
@@ -1092,8 +1046,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
         for group, own in zip(groups, credits, strict=True):
             if run.wants_group():
                 run.show(update, group, marks(group, own, chat, args))
-    run.save_model(chat)
-    run.evaluated("after", *evaluate(play, held_out, args))
+    run.conclude(partial(evaluate, play, held_out, args))
 
 
 @plain_errors()

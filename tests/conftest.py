@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ARCHITECTURES, CHATML, make_tokenizer, random_model
+from helpers import ARCHITECTURES, CHATML, WORLDS, make_tokenizer, random_model
 from scripts import SCRIPTS
 
-from common import load_chat
-from common.envs import isolation
+from common import load_chat, redaction
+from common.envs import isolation, outages
+from common.run import view
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or vLLM's float32 attention on a GPU is TF32
@@ -31,6 +32,23 @@ def private_cache(tmp_path_factory):
 def eager():
     """Compiling takes seconds, so only the tests of compilation do it."""
     torch.compiler.set_stance("force_eager")
+
+
+@pytest.fixture(autouse=True)
+def no_curves(request, monkeypatch):
+    """Drawing them is most of a small run's time."""
+    if not request.node.get_closest_marker("curves"):
+        monkeypatch.setattr(view, "curves", lambda _: "")
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(outages, "WAITS", (0.01, 0.01))
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_secrets():
+    redaction.secrets.clear()
 
 
 @pytest.fixture(params=isolation.METHODS)
@@ -124,3 +142,16 @@ def tau2_data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tau2")
     shutil.unpack_archive(real_data("tau2") / "tau2_data.tar.xz", folder, filter="data")
     return folder
+
+
+@pytest.fixture
+def run_on(script, model_folder, tmp_path):
+    """Runs the script on a class of worlds.py, with keyword arguments, and gives the run folder."""
+
+    def run_on(world, more="", name="run", **keywords):
+        flags = [*script.flags, "--model", model_folder("llama"), "--env", f"{WORLDS}:{world}"]
+        flags += ["--env-args", json.dumps(keywords), *more.split()]
+        script.module.main([*flags, "--out", str(tmp_path / name)])
+        return tmp_path / name
+
+    return run_on

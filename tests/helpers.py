@@ -58,26 +58,30 @@ ARCHITECTURES = {
     ),
     "mistral": ("mistral", {"sliding_window": 6}),
     "granite": ("granite", {"logits_scaling": 4.0}),
+    "moe": (
+        "qwen3_moe",
+        {"head_dim": 16, "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2},
+    ),
     "phi": ("phi", {}),  # its output layer has a bias
 }
 
 
-def make_tokenizer(template):
+def make_tokenizer(template, special=("<|im_end|>", "<|im_start|>", "<|endoftext|>")):
     """As in SmolLM2, the pad token is the end of turn."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=300,
-        special_tokens=["<|im_end|>", "<|im_start|>", "<|endoftext|>"],
+        special_tokens=list(special),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator(["user\nassistant\nsearch[red] click[buy now] page"], trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
-        eos_token="<|im_end|>",
-        pad_token="<|im_end|>",
+        eos_token=special[0],
+        pad_token=special[0],
         chat_template=template,
     )
 
@@ -296,3 +300,16 @@ def refused_early(script, flags, out, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         script.module.main([*flags, "--out", str(out)])
     return capsys.readouterr().err
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def stored_text(out):
+    """All that a run folder holds, apart from its weights."""
+    files = [f for f in out.rglob("*") if f.is_file() and f.suffix != ".safetensors"]
+    return "\n".join(file.read_text(errors="replace") for file in files)

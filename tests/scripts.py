@@ -108,7 +108,7 @@ def agent_reflex_backward(samples, policy, reference, micro_batch_tokens=10_000)
 QUICK = [
     *("--env", f"{WORLDS}:Coin"),
     *"--eval-tasks 4 --max-reply-tokens 6 --updates 2 --lr 1e-2 --warm-start 0".split(),
-    *"--no-compile --device cpu --dtype float32 --sampler torch".split(),
+    *"--dev-tasks 0 --no-compile --device cpu --dtype float32 --sampler torch".split(),
 ]
 # cope.py then imitates every episode, so that it takes a step even if none succeeds.
 ANY_BATCH = "--aux sft --no-success-filter".split()

@@ -104,15 +104,14 @@ def test_faults_come_at_the_rate_and_evenly_among_those_that_fit(envs, tool, unf
     assert ar.inject(episode, Action(key="unknown {}", span=(0, 1)), 1) is None
 
 
-def test_a_crash_is_left_out_and_a_fault_is_trained_on(chat):
+def test_a_crash_is_no_injected_fault(chat):
     with Environments(f"{WORLDS}:Faulty", env_args='{"fault": "raise"}') as envs:
         pasts = [ar.unplayed("a", 0, kind, i) for i, kind in enumerate(["clean", "noisy"])]
         args = replace(ARGS, fault_rate=1, max_turns=2)
         crashed, faulted = ar.rollout(envs, Saying(chat, "bad", "bad"), chat, args, pasts)
     assert (crashed.end, ar.faults(crashed)) == ("error", [])
     assert (faulted.end, len(ar.faults(faulted))) == ("turn_limit", 2)
-    assert ar.usable([[crashed, faulted]]) == [[faulted]]
-    assert ar.rollout_metrics([[crashed, faulted]])["errors"] == 1
+    assert ar.group_metrics([[crashed, faulted]])["errors"] == 1
 
 
 def test_each_kind_of_noise_changes_one_thing_once(envs, chat):

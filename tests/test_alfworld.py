@@ -114,7 +114,7 @@ def test_every_verified_plan_wins_and_earns_rubric_credit(
         task = "/".join(name.split("/")[1:-1])
         episode = played(env, task, saying(*(f"<action>{c}</action>" for c in entry["plan"])))
         assert trca.succeeded(episode) and all(turn.step.valid for turn in episode.turns), task
-        steps = trca.episode_credit(episode, trca.ALFWORLD, trca.Args())
+        steps = trca.episode_credit(episode, 1, trca.ALFWORLD, trca.Args())
         assert "delivered" in steps[-1].hits and min(s.foundational for s in steps) >= 0, task
         kinds[episode.start.facts["category"]] += 1
     assert list(kinds.values()) == [3] * 6
@@ -170,7 +170,7 @@ def test_a_game_that_textworld_refuses_ends_only_its_own_episodes(alfworld_data,
     file.write_text(json.dumps(json.loads(file.read_text()) | {"pddl_problem": "(define"}))
     with Environments("alfworld", data=str(tmp_path)) as envs:
         broken, again, sound = envs.start([tasks[0], *tasks], [0] * 3)
-    assert [broken.end, again.end, sound.end] == ["error", "error", None]
+    assert [broken.end, again.end, sound.end] == ["outage", "outage", None]
     assert "TextWorld failed" in broken.extra["error"]
 
 

@@ -1,7 +1,10 @@
+import json
+
 import pytest
 from helpers import CHATML, make_tokenizer, user
 
 from common import Chat, UserError
+from common.envs import calls
 from common.model.tiny import train_tokenizer
 
 TEMPLATES = {
@@ -99,3 +102,74 @@ def test_the_tiny_tokenizer_can_write_any_text():
     for text in ["click[red]", "a[ b [[]] [\n\tunseen 🛒  "]:
         assert tokenizer.decode(tokenizer.encode(text).ids) == text
     assert tokenizer.encode("click[red]").ids[1] == tokenizer.encode(" color red").ids[1]
+
+
+def chat_of(body, cue, special, stops):
+    template = "{% for m in messages %}" + body + "{% endfor %}{% if add_generation_prompt %}" + cue
+    return Chat(make_tokenizer(template + "{% endif %}", special), range(stops))
+
+
+@pytest.fixture(scope="module")
+def markers():
+    """Like GLM's: only the next speaker's marker ends a reply, and a tool's differs."""
+    body = "{{ '<|observation|>' if m.role == 'tool' else '<|' + m.role + '|>' }}{{ m.content }}"
+    special = ["<|eos|>", "<|user|>", "<|observation|>", "<|assistant|>", "<|system|>"]
+    return chat_of(body, "<|assistant|>", special, stops=3)
+
+
+@pytest.fixture(scope="module")
+def channels():
+    """Like gpt-oss's: <|end|> closes each channel of a reply, and does not stop it."""
+    body = (
+        "<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>"
+        "{{ m.content }}{{ '<|call|>' if m.tool_calls else '<|end|>' }}"
+    )
+    special = ["<|return|>", "<|call|>", "<|end|>", "<|start|>", "<|channel|>", "<|message|>"]
+    return chat_of(body, "<|start|>assistant", special, stops=2)
+
+
+@pytest.mark.parametrize("stop", ["<|user|>", "<|observation|>", "<|eos|>", ""])
+@pytest.mark.parametrize(("role", "marker"), [("tool", "<|observation|>"), ("user", "<|user|>")])
+def test_a_message_follows_its_own_marker_whichever_was_sampled(markers, stop, role, marker):
+    history = markers.prompt([], [user("go")]) + markers.encode(f"call{stop}")
+    ids = markers.prompt(history, [{"role": role, "content": "42"}])
+    assert markers.decode(ids) == f"<|user|>go<|assistant|>call{marker}42<|assistant|>"
+
+
+@pytest.mark.parametrize("name", ["markers", "channels"])
+@pytest.mark.parametrize("role", ["tool", "user"])
+def test_a_logged_chat_is_what_the_template_renders(request, name, role):
+    chat = request.getfixturevalue(name)
+    messages = [user("go"), {"role": "assistant", "content": "ok"}, {"role": role, "content": "on"}]
+    assert chat.decode(chat.encode_chat(messages)) == chat.template(messages)
+
+
+def test_the_end_of_a_channel_does_not_end_the_reply(channels):
+    stops = channels.tokenizer.convert_ids_to_tokens(list(channels.stop_ids))
+    assert set(stops) == {"<|return|>", "<|call|>"}
+    for sampled, kept in [("<|return|>", "<|end|>"), ("<|call|>", "<|call|>")]:
+        ids = channels.prompt(channels.encode(f"ok{sampled}"), [user("on")])
+        assert channels.decode(ids).startswith(f"ok{kept}<|start|>user")
+
+
+def test_the_analysis_channel_holds_no_action():
+    text = "<|channel|>analysis<|message|>\nwater a\n<|end|><|start|>assistant"
+    text += "<|channel|>final<|message|>water b"
+    action = calls.parse(text, {"water": {"parameters": {"properties": {"bed": {}}}}})
+    assert text[slice(*action.span)] == "water b"
+
+
+def test_half_an_emoji_is_a_replacement_character(chat):
+    assert "a\ufffdb" in chat.decode(chat.prompt([], [user("a\ud83db")]))
+    assert chat.decode(chat.encode_reply("\udce9")) == "\ufffd"
+    assert train_tokenizer(["caf\udce9"]).get_vocab_size() > 256
+
+
+def test_tools_are_listed_whole_and_with_no_form_of_call(chat):
+    parameters = {"type": "object", "properties": {"bed": {"enum": ["north", "süd"]}}}
+    function = {"name": "water", "description": "Waters a bed.", "parameters": parameters}
+    tools = [{"type": "function", "function": function}]
+    ids = chat.prompt([], [user("go") | {"tools": tools}])
+    listing = f"go\n\nTools:\n{json.dumps(function, ensure_ascii=False)}"
+    assert ids == chat.prompt([], [user(listing)])
+    assert ids == chat.encode_chat([user("go")], json.dumps(tools))

@@ -9,6 +9,7 @@ import torch
 from helpers import scripted
 
 import cope
+from common import wilson_interval
 from cope import Args
 
 WIN = ["hm! search[Red]", "so! click[a]", "no action", "oh! click[bad]", "ok! click[buy now]"]
@@ -147,8 +148,8 @@ def test_a_huge_log_ratio_at_a_masked_token_does_no_harm(logp, old_logp):
 
 
 def test_the_interval_matches_published_values():
-    assert cope.wilson_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)  # Newcombe
-    assert cope.wilson_interval(0, 20) == pytest.approx([0, 0.1611], abs=1e-4)
+    assert wilson_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)  # Newcombe
+    assert wilson_interval(0, 20) == pytest.approx([0, 0.1611], abs=1e-4)
 
 
 def test_every_task_is_drawn_once_an_epoch():

@@ -34,6 +34,7 @@ def run(flags, tmp_path):
     return run
 
 
+@pytest.mark.curves
 def test_a_run_leaves_all_of_its_files(run, capsys):
     out = run("a", "--temperature", "0.6")
     first, second = lines(out / "metrics.jsonl")
@@ -67,7 +68,7 @@ def test_another_seed_gives_another_run(run):
 def test_ctrl_c_during_a_save_loses_no_checkpoint(run, tmp_path, monkeypatch, capsys, moment):
     whole = run("whole", "--updates", "3")
     owner, name = {
-        "writing tensors": (torch, "save"),
+        "writing tensors": (os, "fsync"),
         "switching over": (Path, "replace"),
         "removing the old": (shutil, "rmtree"),
     }[moment]
@@ -110,25 +111,11 @@ def test_eval_only_scores_a_trained_model_as_its_run_did(run):
     assert parse_args(cope.Args, cope.PRESETS, ["--model", str(trained / "model")]).warm_start == 0
 
 
-def test_failed_episodes_are_counted_and_not_trained_on(run, monkeypatch, capsys):
-    seen, build = [], cope.build_targets
-    monkeypatch.setattr(cope, "build_targets", lambda g, *rest: seen.extend(g) or build(g, *rest))
-    out = run("a", "--env", f"{WORLDS}:Faulty", "--env-args", '{"fault": "raise", "every": 4}')
-    episodes = [
-        e for e in lines(out / "episodes.jsonl") if (e["phase"], e["update"]) == ("train", 1)
-    ]
-    rewards = [sum(e["rewards"]) for e in episodes if e["end"] != "error"]
-    metrics = lines(out / "metrics.jsonl")[0]
-    assert metrics["errors"] == 8 - len(rewards) > 0
-    assert metrics["success"] == sum(rewards) / len(rewards)
-    assert {episode.end for episode in seen} == {"done"}
-    assert "the grader is down" in capsys.readouterr().out
-
-
-def test_an_environment_that_stays_down_stops_the_run(run, capsys):
+def test_an_environment_whose_training_tasks_all_crash_stops_the_run(run, capsys):
+    crashing = '{"payoffs": ["crash", "crash", "crash"], "plain": "test"}'
     with pytest.raises(SystemExit, match="2"):
-        run("a", "--env", f"{WORLDS}:DownInTraining", "--updates", "9")
-    assert "3 batches in a row: AssertionError: no server" in capsys.readouterr().err
+        run("a", "--env", f"{WORLDS}:Uneven", "--env-args", crashing, "--updates", "9")
+    assert "every episode of 3 batches: ValueError: no such key" in capsys.readouterr().err
 
 
 def test_a_sampler_with_stale_weights_stops_the_run_before_that_update_is_saved(
@@ -160,11 +147,12 @@ def test_a_batch_without_signal_says_so_and_what_to_try(run, capsys):
     out = run("a", "--env", f"{WORLDS}:Hopeless")
     assert [row["groups_without_success"] for row in lines(out / "metrics.jsonl")] == [1, 1]
     printed = capsys.readouterr().out
-    assert printed.count("No signal") == 1 and "try a longer --warm-start" in printed
+    assert printed.count("No signal") == 1 and "forecast. Over a fifth of the replies" in printed
 
 
 def test_the_signs_of_an_untaught_forecast_are_named():
     healthy = {"groups_without_success": 0.5, "tied_groups": 0.5, "truncated_rate": 0.0}
+    healthy["aux_tokens"] = 9
     assert not list(cope.diagnose(healthy | {"aux_grad_ratio": 1.4}))
     ratio, cut = cope.diagnose(healthy | {"aux_grad_ratio": 12, "truncated_rate": 0.5})
     assert "--warm-start" in ratio and "--aux-coef" in cut
@@ -248,9 +236,7 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(run, capsys):
     assert everything(out) == before
 
 
-@pytest.mark.parametrize(
-    "name", ["args.json", "state.json", "update-2/.metadata", "update-2/__0_0.distcp"]
-)
+@pytest.mark.parametrize("name", ["args.json", "state.json", "update-2/*.safetensors"])
 def test_a_damaged_checkpoint_is_named(run, capsys, name):
     (file,) = run("a").rglob(name)
     file.write_bytes(file.read_bytes()[:100])

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -11,7 +10,7 @@ from helpers import WORLDS, everything, lines, user
 from scripts import SCRIPTS
 
 import deloop
-from common import Environments, Log, Reply, Run, UserError, read_logs
+from common import Environments, Log, Reply, read_logs
 from deloop import Args
 
 QUICK = SCRIPTS["deloop"].flags
@@ -147,23 +146,7 @@ def test_mining_a_runs_own_episodes_gives_its_pairs_again(run, tmp_path):
     (tmp_path / "log").write_text("\n".join(map(json.dumps, mined)))
     again = [p.as_row() for p in deloop.Survey().pairs_of(read_logs([str(tmp_path / "log")]))]
     assert [p | {"run": 0} for p in again] == [p | {"run": 0} for p in lines(run / "pairs.jsonl")]
-    assert len(list(read_logs([str(run)]))) == len(lines(run / "episodes.jsonl"))
-
-
-@pytest.mark.parametrize(
-    ("batches", "pairs"), [("+--+--", 2), ("+---+", None), ("-+", None)], ids=str
-)
-def test_mining_outlasts_two_batches_that_the_environment_lost_once_it_has_a_pair(
-    chat, tmp_path, batches, pairs
-):
-    looping, _ = play(chat)
-    crashed = replace(looping, end="error", extra={"error": "no server"})
-    played = iter([looping if batch == "+" else crashed] for batch in batches)
-    args = replace(ARGS, episodes_at_once=1, mine_episodes=len(batches), out=str(tmp_path))
-    stops = nullcontext() if pairs else pytest.raises(UserError, match="no server")
-    with stops, Run(args, "DeLoop") as run:
-        found, _ = deloop.mine_episodes(lambda *_: next(played), ["a"], deloop.Survey(), run, args)
-        assert len(found) == pairs
+    assert len(list(read_logs([str(run)]))) == len(mined)
 
 
 def test_several_files_of_pairs_are_trained_on_together(run, model_folder, tmp_path):
@@ -217,7 +200,7 @@ def test_training_on_logs_reports_on_held_out_runs_and_resumes_without_the_logs(
         {tuple(row["pair"][0]["prompt_ids"]) for row in kept if row["split"] == k}
         for k in ("train", "held_out")
     ]
-    assert len(prompts[0]) == 18 and not prompts[0] & prompts[1]
+    assert len(prompts[0]) == 17 and not prompts[0] & prompts[1]
 
 
 @pytest.mark.parametrize("flags", ["--logs a", "--pairs a --env none"])

@@ -18,7 +18,7 @@ def step(envs, episodes, texts):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("raise", "the grader is down"),
+        ("raise", "the grader is confused"),
         ("exit", "SystemExit"),
         ("parse", "a key and a span"),
         ("nan", "the reward is nan"),
@@ -32,7 +32,7 @@ def test_a_failure_costs_only_its_own_episode(fault, cause):
         broken = envs.busy[id(episodes[0])]
         step(envs, episodes, ["bad", "fine"])
         step(envs, episodes[1:], ["fine"])
-        assert [(e.end, len(e.turns)) for e in episodes] == [("error", 0), ("done", 2)]
+        assert [(e.end, len(e.turns)) for e in episodes] == [("error", 1), ("done", 2)]
         assert cause in episodes[0].extra["error"]
         envs.start(["a", "b"], [0, 0])
         assert broken not in envs.busy.values()
@@ -67,7 +67,7 @@ def test_a_serial_environment_may_use_global_state_and_its_own_thread():
 def test_an_instance_that_cannot_be_made_costs_its_episode():
     envs = Environments(f"{WORLDS}:Coin")
     envs.make = lambda: 1 / 0
-    assert [episode.end for episode in envs.start(["a", "b"], [0, 0])] == [None, "error"]
+    assert [episode.end for episode in envs.start(["a", "b"], [0, 0])] == [None, "outage"]
 
 
 def test_instances_are_reused_and_closed_even_after_ctrl_c():

@@ -5,6 +5,7 @@ import re
 
 import pytest
 from helpers import lines, user
+from scripts import SCRIPTS
 
 import deloop
 from common import UserError, read_logs, read_pairs
@@ -313,3 +314,21 @@ def test_every_call_of_the_other_real_logs_is_found(logs_data, name, sign):
     text = json.dumps(json.loads((logs_data / name).read_text()))
     calls = [call for log in read_logs([str(logs_data / name)]) for call in log.calls]
     assert len(calls) == text.count(sign) > 0 and None not in [call.observation for call in calls]
+
+
+def test_a_runs_evaluation_episodes_give_no_pair(model_folder, tmp_path, capsys):
+    flags = [*SCRIPTS["deloop"].flags, "--model", model_folder("llama")]
+    deloop.main([*flags, "--out", str(tmp_path / "run")])
+    deloop.main(["--logs", str(tmp_path / "run"), "--mine-only", "--out", str(tmp_path / "mined")])
+    assert json.loads((tmp_path / "mined" / "loops.json").read_text())["runs"] == 10
+    assert lines(tmp_path / "mined" / "pairs.jsonl")[0]["run"].startswith("line 5 of")
+    assert "Left out 8 evaluation episodes" in capsys.readouterr().out
+
+
+def test_parquets_padding_is_no_parameter(tmp_path):
+    properties = {"a": {"type": "integer", "default": None, "enum": None}, "path": None}
+    padded = SCHEMA | {"parameters": {"properties": properties, "required": None}}
+    (tmp_path / "log.json").write_text(json.dumps(openai() | {"tools": [padded]}))
+    (log,) = read_logs([str(tmp_path / "log.json")])
+    declared = {"properties": {"a": {"type": "integer", "default": None}}}
+    assert json.loads(log.tools)[0]["function"]["parameters"] == declared

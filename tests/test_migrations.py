@@ -1,18 +1,27 @@
-"""Run folders of format 1 resume with the settings that they ran with."""
+"""Run folders of format 1 resume whole, with the settings that they ran with, and safely."""
 
+import copy
 import json
+import os
+import pickle
+import shutil
+from dataclasses import replace
 
 import pytest
-from helpers import everything
+import torch
+from helpers import ROOT, everything
 from scripts import SCRIPTS
 from test_webshop import write_files
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
 
 import cope
-from common import Environments, UserError, parse_args
+from common import Environments, Run, UserError, parse_args
+from common.run import checkpoint
 
 
 def as_format_1(out, **settings):
-    """Format 1 differs from 2 only in args.json."""
+    """Rewrites args.json as its format 1 had it."""
     stored = json.loads((out / "args.json").read_text())
     stored["args"].pop("reduction", None)
     stored["args"] |= settings
@@ -58,3 +67,87 @@ def test_a_folder_from_a_later_version_is_refused(run):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
     with pytest.raises(UserError, match="has format 3; this version reads up to 2"):
         parse_args(cope.Args, cope.PRESETS, ["--resume", "--out", str(path.parent)])
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """A run of each script, as commit 4593131 wrote it: see released_runs.sh."""
+    shutil.unpack_archive(ROOT / "tests" / "released_runs.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_released_run_resumes_with_its_weights_and_its_optimiser(script, released, monkeypatch):
+    out = released / script.module.__name__
+    dcp_to_torch_save(out / "checkpoint" / "update-2", released / "whole.pt")  # torch's own reader
+    stored, old, found = torch.load(released / "whole.pt"), everything(out), []
+    updates = Run.updates
+
+    def spy(run, last):
+        found.append(copy.deepcopy(checkpoint.contents(run.policy, run.optimizer)))
+        return updates(run, last)
+
+    monkeypatch.setattr(Run, "updates", spy)
+    for last in ("3", "4"):
+        script.module.main(["--resume", "--out", out.name, "--updates", last])
+    del stored["optimizer"]["param_groups"]
+    torch.testing.assert_close(found[0], stored, rtol=0, atol=0)
+    new = everything(out)
+    assert [row["update"] for row in new["metrics"]] == [1, 2, 3, 4]
+    assert new["metrics"][:2] == old["metrics"] and new["stages"] == old["stages"]
+    assert new["eval"]["before"] == old["eval"]["before"] and new["weights"] != old["weights"]
+    assert not list(out.glob("checkpoint/update-*/.metadata"))
+
+
+def test_a_released_evaluation_that_left_crashes_out_is_counted_again(released):
+    path = released / "cope" / "checkpoint" / "state.json"
+    state = json.loads(path.read_text())
+    state["eval"]["before"] |= {"success": 1.0, "greedy_success": 1.0, "n": 1, "errors": 3}
+    path.write_text(json.dumps(state))
+    cope.main(["--resume", "--out", "cope"])
+    before = everything(released / "cope")["eval"]["before"]
+    assert (before["success"], before["n"]) == (0.25, 4) and "greedy_success" not in before
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("place", ["index", "tensor", "object"])
+def test_a_resume_runs_no_pickle(released, place, capsys):
+    folder = released / "cope" / "checkpoint" / "update-2"
+    index = Payload() if place == "index" else pickle.loads((folder / ".metadata").read_bytes())
+    if place != "index":
+        torch.save(Payload(), folder / "payload")
+        key = next(key for key in index.storage_data if key.fqn.startswith("weights"))
+        size, entry = (folder / "payload").stat().st_size, index.storage_data[key]
+        index.storage_data[key] = replace(entry, relative_path="payload", offset=0, length=size)
+    if place == "object":
+        index.state_dict_metadata[key.fqn] = BytesStorageMetadata()
+        index.storage_data[MetadataIndex(key.fqn)] = index.storage_data[key]
+    (folder / ".metadata").write_bytes(pickle.dumps(index))
+    with pytest.raises(SystemExit, match="2"):
+        cope.main(["--resume", "--out", "cope"])
+    assert "is damaged" in capsys.readouterr().err and not (released / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("cope", {"env": "cope/own.py:Coin"}),
+        ("trca", {"rubrics": "trca/own.py"}),
+        ("cope", {"env": "gym", "env_args": '{"make": "cope/own.py:Coin"}'}),
+        ("cope", {"env": "gym", "env_args": '{"make": "os:mkdir", "id": "ran"}'}),
+    ],
+)
+def test_a_resume_runs_no_code_that_only_the_folder_vouches_for(released, name, settings, capsys):
+    (released / name / "own.py").write_text("import os; os.mkdir('ran')")
+    as_format_1(released / name, **settings)
+    resume, (setting, value) = ["--resume", "--out", name], [*settings.items()][-1]
+    with pytest.raises(SystemExit, match="2"):
+        SCRIPTS[name].module.main(resume)
+    assert "repeat the flag" in capsys.readouterr().err and not (released / "ran").exists()
+    with pytest.raises(SystemExit, match="2"):  # it is no environment or rubric, but it is tried
+        SCRIPTS[name].module.main([*resume, f"--{setting.replace('_', '-')}", value])
+    assert (released / "ran").exists()

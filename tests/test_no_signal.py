@@ -199,7 +199,7 @@ def test_a_run_that_only_fails_stops_with_advice_and_its_starting_model(
     assert stopped["weights"] == start["weights"]
     assert stopped["eval"]["after"] == stopped["eval"]["before"]
     for text in (capsys.readouterr().out, (tmp_path / "run" / "report.html").read_text()):
-        assert "Stopped after update 10" in text and "try a longer --warm-start" in text
+        assert "Stopped after update 10" in text and "Raise --max-reply-tokens" in text
 
 
 def test_a_run_of_small_batches_is_given_more_of_them(model_folder, tmp_path):

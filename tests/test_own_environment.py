@@ -1,15 +1,17 @@
 """The docs' example environment, the checker, and what any environment can count on."""
 
+import html
 import json
 import runpy
+import shutil
 import sys
 
 import pytest
-from helpers import WORLDS, refused_early, write_example
+from helpers import CHATML, WORLDS, lines, make_tokenizer, refused_early, write_example
 from scripts import SCRIPTS
 
 import cope
-from common import load_chat
+from common import Environments, WarmStart, load_chat
 
 MISTAKES = """
 import random, time
@@ -85,6 +87,10 @@ class Halved(Lock):
         step = super().step(action)
         return step | {"reward": step.get("reward", 0) / 2}
 
+class Unwinnable(Lock):
+    def step(self, action):
+        return super().step(action) | {"success": False}
+
 class Brittle(Lock):
     def step(self, action):
         return super().step(dict(action))
@@ -96,6 +102,7 @@ class Astray(Lock):
 class Untaught(Lock):
     demonstrate = property()
 """
+SOUND = ["Progress", "Seeded", "Halved"]
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +142,7 @@ def checked(monkeypatch, capsys, *words, waits=False):
         ("Clumsy", "demonstrator won no task"),
         ("Tupled", 'must give a dict with "messages"'),
         ("Stingy", "reward never varies"),
-        ("Halved", "No episode succeeded"),
+        ("Unwinnable", "No episode succeeded"),
         ("Brittle", "crashed"),
         ("Astray", "span (0, 99)"),
         ("Untaught", "give good and bad --replies"),
@@ -147,7 +154,8 @@ def test_the_checker_names_each_mistake_and_no_other(folder, monkeypatch, capsys
 
 
 @pytest.mark.parametrize(
-    "env", ["lock.py:Lock", "mistakes.py:Progress", "mistakes.py:Seeded", "webshop", "tools"]
+    "env",
+    ["lock.py:Lock", *(f"mistakes.py:{name}" for name in SOUND), "webshop", "tools"],
 )
 def test_the_checker_passes_a_sound_environment(folder, monkeypatch, capsys, env):
     assert not checked(monkeypatch, capsys, f"{folder}/{env}" if ":" in env else env)
@@ -204,3 +212,33 @@ def test_html_and_special_tokens_in_an_observation_stay_text(
     assert seen and not any(
         ids[i : i + len(role)] == role for ids in seen for i in range(1, len(ids))
     )
+
+
+def test_the_report_shows_the_first_prompt_that_the_model_got(
+    run_on, model_folder, monkeypatch, script
+):
+    prompts, step = [], Environments.step
+
+    def spy(self, episodes, shown, *rest, **more):
+        prompts.extend(shown)
+        step(self, episodes, shown, *rest, **more)
+
+    monkeypatch.setattr(Environments, "step", spy)
+    out = run_on("Watering", "--eval-only")
+    first = load_chat(model_folder("llama")).decode(prompts[0])
+    assert '"name": "water"' in first and "Reply with" not in first
+    assert first in html.unescape((out / "report.html").read_text())
+    assert lines(out / "episodes.jsonl")[0]["messages"][2]["content"] == "caf\ufffd.txt"
+
+
+def test_a_template_that_takes_tools_is_taught_the_environments_own_form(model_folder, tmp_path):
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<|im_end|>"
+    model = shutil.copytree(model_folder("llama"), tmp_path / "model")
+    make_tokenizer("{{ tools | tojson }}" + CHATML.replace("<|im_end|>", calls)).save_pretrained(
+        model
+    )
+    args = cope.Args(model=str(model), warm_start=1)
+    with Environments(f"{WORLDS}:Watering") as envs:
+        warm = WarmStart(args, envs)
+    assert warm.chat.takes_tools
+    assert warm.chat.decode(warm.episodes[0].turns[0].reply.ids) == "water: the north bed"

@@ -107,7 +107,7 @@ def test_a_hundred_merges_leave_the_frozen_weights_as_they_were(model_folder):
     assert merged.keys() == dict(plain_model(model_folder("llama")).named_parameters()).keys()
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3.5"])
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3.5", "moe"])
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_saved_model_is_the_same_in_plain_transformers(
     model_folder, chat, tmp_path, name, lora_rank
@@ -121,3 +121,28 @@ def test_a_saved_model_is_the_same_in_plain_transformers(
         actual = torch.cat([plain_logprobs(model, sample)[1] for sample in samples])
         assert relative_error(actual, expected) < 1e-5
         assert torch.equal(scores(policy, samples), expected)  # saving merged nothing in place
+
+
+@pytest.mark.parametrize("name", ["llama", "moe"])
+@pytest.mark.parametrize("how", [{"as_saved": True}, {"lora_rank": 4}], ids=["evaluate", "train"])
+def test_a_small_lora_update_survives_loading_in_bfloat16(model_folder, chat, tmp_path, name, how):
+    policy, samples = Policy(model_folder(name), dtype="bfloat16", lora_rank=4), random_samples(0)
+    nudge(policy.weights().values(), 3e-4)
+    policy.save(tmp_path / "first", chat)
+    moved = str((tmp_path / "first").rename(tmp_path / "moved"))  # it needs no other folder
+    with torch.no_grad():
+        expected = scores(policy, samples)
+        merged, loaded = (Policy(moved, dtype="bfloat16", **options) for options in ({}, how))
+        assert not torch.equal(scores(merged, samples), expected)
+        assert torch.equal(scores(loaded, samples), expected)
+
+
+def test_peft_loads_the_saved_adapter(model_folder, chat, tmp_path):
+    import peft
+
+    policy, (sample, *_) = Policy(model_folder("llama"), lora_rank=4), random_samples(0)
+    nudge(policy.weights().values(), 0.1)
+    policy.save(tmp_path, chat)
+    model = peft.PeftModel.from_pretrained(plain_model(model_folder("llama")), tmp_path / "adapter")
+    with torch.no_grad():
+        assert relative_error(plain_logprobs(model, sample)[1], scores(policy, [sample])) < 1e-5

@@ -77,10 +77,10 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(
     script, device, model_folder, tmp_path, lora_rank
 ):
     flags = [*script.flags, *GENTLY, "--model", model_folder("llama"), "--device", device]
-    flags += ["--lora-rank", lora_rank]
+    flags += ["--lora-rank", lora_rank, "--dev-tasks", "8"]
     done = torchrun(script.module.__file__, *flags, "--out", tmp_path / "two")
     assert done.stdout.count("Before training: ") == 1
-    assert len(list((tmp_path / "two").glob("checkpoint/update-2/*.distcp"))) == 2
+    assert len(list((tmp_path / "two").glob("checkpoint/update-2/*.safetensors"))) == 2
     script.module.main(["--resume", "--out", str(tmp_path / "two"), "--updates", "4"])
     script.module.main([*flags, "--out", str(tmp_path / "one"), "--updates", "4"])
     assert_same_run(tmp_path / "two", tmp_path / "one")

@@ -115,18 +115,13 @@ def test_with_no_target_there_is_no_step(run, monkeypatch, chat, model_folder, t
     assert "were rejected" in capsys.readouterr().out
 
 
-def test_a_record_that_leaves_no_room_and_a_crashed_attempt_get_no_retrospection(run):
+def test_a_record_that_leaves_no_room_gets_no_retrospection_and_a_crashed_attempt_does(run):
     assert {row["rejected_rate"] for row in run("--max-context", 200)["metrics"]} == {1}
     faulty = ["--env", f"{WORLDS}:Faulty", "--env-args", '{"fault": "raise", "every": 5}']
     result = run(*faulty, "--tasks-per-update", 8, "--updates", 1, name="faulty")
-    assert 0 < result["metrics"][0]["errors"] == 8 - len(result["retrospections"])
-
-
-def test_batches_that_the_environment_lost_are_not_blamed_on_the_retrospections(run, capsys):
-    result = run("--env", f"{WORLDS}:DownInTraining", "--collapse-tokens", 5, "--max-context", 2048)
-    assert [row["rejected_rate"] for row in result["metrics"]] == [1, 1]
-    (warning,) = [line for line in capsys.readouterr().out.splitlines() if "warning:" in line]
-    assert "no server" in warning
+    crashed = [row for row in result["retrospections"] if "crashed" in row["record"]]
+    assert 0 < result["metrics"][0]["errors"] == len(crashed)
+    assert all("Verdict: failed" in row["record"] and row["retrospections"] for row in crashed)
 
 
 def test_two_collapsed_batches_in_a_row_stop_the_run_also_across_a_resume(
@@ -208,10 +203,11 @@ def test_screening_keeps_the_tasks_with_both_outcomes_and_is_done_once(run, monk
     assert tasks == {"train-2", "train-5", "train-8"}
 
 
-def test_one_task_gets_all_the_attempts_and_they_differ(run, capsys):
-    rows = run("--task", "test-1", "--screen", 3)["retrospections"]
+def test_one_task_gets_all_the_attempts_and_is_not_evaluated_on(run):
+    result = run("--task", "test-1", "--screen", 3)
+    rows = result["retrospections"]
     assert {row["task"] for row in rows} == {"test-1"} and len({r["record"] for r in rows}) == 6
-    assert "also among those that are evaluated" in capsys.readouterr().out
+    assert result["eval"]["after"]["task_ids"] == ["test-0", "test-2", "test-3", "test-4"]
 
 
 @pytest.mark.parametrize(

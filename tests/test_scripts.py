@@ -16,8 +16,8 @@ OWN = {
 # DeLoop has no groups, and compresses the history. ROFT has no groups in training. Agent-Reflex
 # injects faults and rewinds.
 ALSO_OWN = {
-    "deloop": {"SMALL", "rollout", "usable", "rollout_metrics", "evaluate", "marks"},
-    "roft": {"SMALL", "rollout_metrics", "evaluate"},
+    "deloop": {"SMALL", "rollout", "evaluate", "marks"},
+    "roft": {"SMALL", "evaluate"},
     "agent_reflex": {"SMALL", "rollout", "evaluate", "marks"},
 }
 
@@ -57,7 +57,7 @@ def test_a_script_imports_common_once_and_no_other_script(script):
 def test_four_updates_equal_two_and_a_resume(script, model_folder, tmp_path, lora):
     more = ["--lora-rank", "4", *script.other_way.split()] if lora else []
     flags, whole, parts = [*script.flags, *more], tmp_path / "whole", tmp_path / "parts"
-    flags += ["--model", model_folder("llama")]
+    flags += ["--model", model_folder("llama"), "--dev-tasks", "8"]
     script.module.main([*flags, "--out", str(whole), "--updates", "4"])
     script.module.main([*flags, "--out", str(parts)])
     assert everything(parts)["weights"] != everything(whole)["weights"]

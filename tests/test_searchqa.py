@@ -162,7 +162,10 @@ def test_success_is_reported_for_each_set(tmp_path, model_folder, monkeypatch, c
     flags += ["--data", write(tmp_path / "data", contents), "--eval-only", "--eval-tasks", "9"]
     trca.main([*flags, "--out", str(tmp_path / "run")])
     result = json.loads((tmp_path / "run" / "eval.json").read_text())["before"]
-    assert result["categories"] == {"a": {"success": 1, "n": 3}, "<b>": {"success": 0, "n": 2}}
+    assert result["categories"] == {
+        "a": {"success": 1, "score": 1, "n": 3},
+        "<b>": {"success": 0, "score": 0, "n": 2},
+    }
     report = (tmp_path / "run" / "report.html").read_text()
     assert re.search(r"a: success +│ 100.0%", capsys.readouterr().out)
     assert "&lt;b&gt;: success</td><td>0.0%" in report
@@ -242,6 +245,7 @@ def server():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            server.login = self.path, self.headers["Authorization"]
             self.send_response(server.status)
             self.end_headers()
             self.wfile.write(json.dumps(server.reply).encode())
@@ -280,13 +284,24 @@ def test_a_retriever_that_is_down_or_another_service_is_named_at_the_start(tmp_p
         SearchQA(data, retriever=server.url)
 
 
-def test_a_retriever_that_fails_later_is_an_error_and_not_a_wrong_answer(tmp_path, server):
+def test_a_retriever_that_fails_later_is_an_outage_and_not_a_wrong_answer(tmp_path, server):
     data, env_args = write(tmp_path, {"test.jsonl": questions(1)}), {"retriever": server.url}
     with Environments("searchqa", data=data, env_args=json.dumps(env_args)) as envs:
         (episode,) = envs.start(envs.tasks("test"), [0])
         server.status = 500
         envs.step([episode], [[]], [None], ["<search>Bern</search>"])
-    assert episode.end == "error" and "HTTP Error 500" in episode.extra["error"]
+    assert episode.end == "outage" and "HTTP Error 500" in episode.extra["error"]
+
+
+def test_a_retrievers_password_and_key_reach_it_and_no_message(tmp_path, server):
+    data = write(tmp_path, {"test.jsonl": questions(1)})
+    url = server.url.replace("//", "//me:open%20sesame@") + "?api_key=k3y-9f2c"
+    SearchQA(data, retriever=url)
+    assert server.login == ("/retrieve?api_key=k3y-9f2c", "Basic bWU6b3BlbiBzZXNhbWU=")
+    server.status = 401
+    with pytest.raises(UserError, match="401") as refusal:
+        SearchQA(data, retriever=url + "&top=1")
+    assert "sesame" not in str(refusal.value) and "k3y" not in str(refusal.value)
 
 
 def test_musique_with_its_corpus_or_with_its_own_paragraphs(musique_data):

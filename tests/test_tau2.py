@@ -99,11 +99,11 @@ def test_calculate_evaluates_no_text_and_ten_refusals_lose(server, tau2_data):
     assert [turn.step.done for turn in rest] == [False] * 9 + [True] and rest[-1].step.reward == 0
 
 
-def test_a_failing_server_is_an_error_that_holds_no_key(server, tau2_data):
+def test_a_failing_server_is_an_outage_that_holds_no_key(server, tau2_data):
     env = make(server, tau2_data)
     env.reset(env.tasks("test")[0], seed=0)
     server.answer = lambda question: (401, json.dumps({"error": {"message": f"bad key {KEY}"}}))
-    with pytest.raises(RuntimeError, match=r"bad key \[key\]"):
+    with pytest.raises(ConnectionError, match=r"bad key \[key\]"):
         env.step(env.parse("Hello"))
     with pytest.raises(UserError, match=r"bad key \[key\].*OPENAI_API_KEY"):
         make(server, tau2_data, user="another")

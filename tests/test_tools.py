@@ -154,7 +154,7 @@ def test_random_replies_never_crash_a_service():
     ids=["tool calls", "no tools", "calls in an unknown form"],
 )
 def test_a_model_sees_tools_and_demonstrations_in_its_own_format(template, own):
-    chat, env = Chat(make_tokenizer(template)), Tools()
+    chat, env = Chat(make_tokenizer(template), any_call_form=Tools.any_call_form), Tools()
     episode = with_tokens(played(env, "dev-0", demonstrator(1)), chat, 10_000)
     prompt, reply = (
         chat.decode(episode.turns[0].prompt_ids),

@@ -40,7 +40,7 @@ def episode_of(chat, actions, success=False):
 
 def rewards(chat, actions, **settings):
     """With no discount, a return is its step's reward."""
-    steps = trca.episode_credit(episode_of(chat, actions), LETTERS, Args(gamma=0, **settings))
+    steps = trca.episode_credit(episode_of(chat, actions), 0, LETTERS, Args(gamma=0, **settings))
     return [step.discounted for step in steps]
 
 

@@ -55,7 +55,7 @@ def world(request):
 
 
 def credit(episode, rubric, **settings):
-    return trca.episode_credit(episode, rubric, trca.Args(**settings))
+    return trca.episode_credit(episode, trca.succeeded(episode), rubric, trca.Args(**settings))
 
 
 def hits(env, task, rubric, *texts):

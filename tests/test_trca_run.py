@@ -10,6 +10,7 @@ from scripts import SCRIPTS
 import trca
 from common import parse_args
 
+STATEFUL = f"{WORLDS.with_name('locks.py')}:Stateful"
 RUBRIC = """
 EVIDENCE = {"long": lambda t: len(t.action) > 5}
 EXECUTION = {"first": lambda t: t.before.observation == t.task.observation}
@@ -80,9 +81,10 @@ def test_replies_with_no_action_change_no_weight_and_the_run_says_so(run, capsys
 
 
 def test_an_environment_that_is_down_is_not_blamed_on_the_model(run, capsys):
-    run("--env", f"{WORLDS}:DownInTraining")
-    printed = capsys.readouterr().out
-    assert "no server" in printed and "--warm-start," not in printed
+    with pytest.raises(SystemExit, match="2"):
+        run("--env", f"{WORLDS}:DownInTraining")
+    printed, error = capsys.readouterr()
+    assert "no server" in error and "--warm-start," not in printed
 
 
 @pytest.mark.parametrize(
@@ -112,12 +114,48 @@ def test_a_broken_rubric_is_named_before_the_model_loads(run, tmp_path, capsys, 
 
 
 def test_an_operator_that_fails_only_later_is_named_and_the_run_can_go_on(run, tmp_path, capsys):
+    late = "lambda t: t.task.observation == 'train-4' and 1 / 0"
     with pytest.raises(SystemExit, match="2"):
-        run(rubric=RUBRIC + "INVALIDITY = {'late': lambda t: t.earlier and 1 / 0}")
+        run("--tasks-per-update", "5", rubric=RUBRIC + f"INVALIDITY = {{'late': {late}}}")
     assert "operator late failed: ZeroDivisionError" in capsys.readouterr().err
     (tmp_path / "rubric.py").write_text(RUBRIC)
     trca.main(["--resume", "--out", str(tmp_path / "run")])
     assert len(lines(tmp_path / "run" / "metrics.jsonl")) == 2
+
+
+def reading(expression):
+    operators = f"EVIDENCE = {{'item': {expression}}}\nEXECUTION = INVALIDITY = {{}}"
+    return f"from trca import rises\nKEY = 'battery'\n{operators}"
+
+
+@pytest.mark.parametrize(
+    ("operator", "key", "early"),
+    [
+        ("lambda t: t.after.state['lfet'] < 3", "state['lfet']", True),
+        ("rises(lambda t: t.accepted and t.before.state['lefts'])", "state['lefts']", True),
+        ("lambda t: not t.after.state[KEY]", "state['battery']", False),
+        ("lambda t: t.after.at[2]", "at[2]", False),
+    ],
+)
+def test_a_key_that_no_step_has_is_an_error(run, tmp_path, capsys, operator, key, early):
+    model = ["--model", "./no/such/folder"] * early
+    with pytest.raises(SystemExit, match="2"):
+        run("--env", STATEFUL, *model, rubric=reading(operator))
+    assert f"--rubrics: item reads {key}, which none" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        "lambda t: not t.after.state['open']",  # only a win has it, and the model never wins
+        "lambda t: t.after.state[t.action]",
+        "lambda t: t.after.state.get('battery')",
+    ],
+)
+def test_a_key_that_some_steps_may_have_gives_0_on_the_others(run, operator):
+    out = run("--env", STATEFUL, "--max-turns", "3", rubric=reading(operator))
+    assert [row["hits/item"] for row in lines(out / "metrics.jsonl")] == [0, 0]
 
 
 @pytest.mark.parametrize(

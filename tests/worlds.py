@@ -4,6 +4,8 @@ import os
 import random
 import sqlite3
 import time
+from collections import Counter
+from pathlib import Path
 
 
 def says(text, **rest):
@@ -78,7 +80,7 @@ class Echo(Doors):
 
 class Hopeless(Coin):
     def step(self, action):
-        return says("no", done=True, reward=0.5)
+        return says("no", done=True, reward=0.5, success=False)
 
 
 class Solved(Coin):
@@ -120,7 +122,7 @@ class Faulty(Coin):
             return says("end", done=True, reward=float("nan"))
         if self.fault == "exit":
             raise SystemExit(1)
-        raise ConnectionError("the grader is down")
+        raise ValueError("the grader is confused")
 
 
 class Leaky(Coin):
@@ -186,3 +188,96 @@ class Dice:
     def step(self, action):
         text = f"You rolled {random.random()}." if action == "roll" else f"You said {action}."
         return text, 0.5, action == "stop", action == "cut", {"suffix": "Go on."}
+
+
+class Uneven(Coin):
+    """Any model loops, and has three outcomes: the last reply's length, modulo 3, picks a payoff.
+
+    A payoff of "crash" raises. Tasks in `plain` pay 1 for the first outcome, and otherwise 0.
+    """
+
+    def __init__(self, payoffs=(1, 0, 0), plain="no split"):
+        super().__init__()
+        self.payoffs, self.plain = payoffs, plain
+
+    def parse(self, text):
+        return {"key": "abc"[len(text) % 3], "span": (0, len(text))}
+
+    def step(self, action):
+        self.turns += 1
+        if self.turns < 4:
+            return says(self.page)
+        payoffs = (1, 0, 0) if self.task.startswith(self.plain) else self.payoffs
+        if (payoff := payoffs["abc".index(action["key"])]) == "crash":
+            raise ValueError("no such key")
+        return says("end", done=True, reward=payoff)
+
+
+class Flaky(Uneven):
+    """Its server refuses the calls whose numbers the file lists, as in: step 30 35."""
+
+    calls = Counter()
+    serial = True
+
+    def __init__(self, file):
+        super().__init__()
+        self.file = Path(file)
+
+    def call(self, kind):
+        where, first, stop = self.file.read_text().split()
+        if not self.task.startswith("test"):
+            self.calls[kind] += 1
+            if kind == where and int(first) <= self.calls[kind] < int(stop):
+                raise RuntimeError("the client gave up") from ConnectionRefusedError()
+
+    def reset(self, task, *, seed):
+        step = super().reset(task, seed=seed)
+        self.call("reset")
+        return step
+
+    def step(self, action):
+        step = super().step(action)  # so the state has moved on
+        self.call("step")
+        return step
+
+
+class Holed(Uneven):
+    def reset(self, task, *, seed):
+        assert not task.endswith("-1"), "its files are missing"
+        return super().reset(task, seed=seed)
+
+
+class Keyed(Uneven):
+    """As careless with its key as a client library may be."""
+
+    keys = []
+
+    def __init__(self, api_key):
+        super().__init__((1, 0, "crash"))
+        self.keys.append(api_key)
+        self.description = self.page = f"the service at ?key={api_key}"
+
+    def step(self, action):
+        try:
+            return super().step(action)
+        except ValueError:
+            raise ValueError(f"403 for {self.keys[-1]}") from None
+
+
+class Watering(Coin):
+    """It offers a tool, and reads calls in a form of its own. A file's name is not UTF-8."""
+
+    def reset(self, task, *, seed):
+        function = {"name": "water", "parameters": {"properties": {"bed": {"type": "string"}}}}
+        self.page = b"caf\xe9.txt".decode(errors="surrogateescape")
+        step = super().reset(task, seed=seed)
+        step["messages"][0]["tools"] = [{"type": "function", "function": function}]
+        return step
+
+    def demonstrate(self, rng, skill):
+        return "water: the north bed"
+
+
+class Wordy(Coin):
+    def __init__(self, size):
+        super().__init__("page " * size)

@@ -45,7 +45,7 @@ def our_step(args: cope.Args, played: Groups) -> Work:
         began = clock()
         played[:] = play(sampler, chat, args)
         rollout = clock() - began
-        if cope.rollout_metrics(played)["tied_groups"]:
+        if cope.group_metrics(played)["tied_groups"]:
             raise UserError("a group is tied, and skipping it would be less work than TRL's")
         metrics = cope.learn(played, policy, None, optimizer, chat, args, update=1)
         sampler.sync(policy)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import UserError
 from ..records import Action, Step
-from . import find_class
+from . import find_class, isolation
 from .parsing import find_action
 
 SEEDS = {"test": range(1_000), "dev": range(1_000, 2_000), "train": range(2_000, 100_000)}
@@ -22,7 +22,8 @@ class Gym:
     """`make(id, **keywords)` gives the environment: "module:function", or "file.py:Class".
 
     `action` is a regular expression. Its first match in a reply, or that match's first group, is
-    what the environment is sent. `win` is the least reward, last or in all, of a success.
+    what the environment is sent. `win` is the least reward, last or in all, of a success. Without
+    it, or a verdict in `info`, the run reads the rewards as any environment's.
     """
 
     serial = True  # many use the global generators: see `own_randomness`
@@ -32,9 +33,14 @@ class Gym:
         make: str = "gymnasium:make",
         id: str | None = None,
         action: str = WHOLE_REPLY,
-        win: float = 1.0,
+        win: float | None = None,
         **keywords: Any,
     ) -> None:
+        if make.startswith("gem") and str(id).startswith("code:") and not isolation.opted_out():
+            raise UserError(
+                f"GEM's {id} runs what the model wrote, and we cannot isolate it. "
+                f"{isolation.WAYS_OUT}"
+            )
         try:
             build = find_class(make) if ".py:" in make else pkgutil.resolve_name(make)
         except ImportError as error:
@@ -42,8 +48,9 @@ class Gym:
                 f"--env gym cannot import {make} ({error}). pip install gymnasium, or gem-llm "
                 'with --env-args \'{"make": "gem:make", "id": ...}\'.'
             ) from None
-        self.pattern, self.win, self.description = re.compile(action), float(win), id or make
+        self.pattern, self.description = re.compile(action), id or make
         self.is_gem = make.startswith("gem:")
+        self.win = float(win) if win is not None else 1.0 if self.is_gem else None
         self.states = random.getstate(), np.random.get_state()
         with self.own_randomness():
             self.env: Any = build(*[id] * bool(id), **keywords)
@@ -85,14 +92,15 @@ class Gym:
         with self.own_randomness():
             observation, reward, ended, cut, info = self.env.step(action.key if action else "")
         self.total += float(reward)
-        won = ended and max(reward, self.total + 1e-9) >= self.win
+        won = None if self.win is None else ended and max(reward, self.total + 1e-9) >= self.win
         if self.is_gem:  # its games pay for progress and charge for slips, so a win may total less
             won = won or (ended and not cut and reward > 0)
+        verdict = info.get("is_success", info.get("success", won))
         return Step(
             messages=shown(observation, info),
             reward=float(reward),
             done=bool(ended or cut),
-            success=bool(info.get("is_success", info.get("success", won))),
+            success=None if verdict is None else bool(verdict),
             valid=action is not None,
         )
 

@@ -9,7 +9,12 @@ from typing import Any
 from ..errors import UserError, summary
 
 # A template may hold the first opening tag, and a reply that was cut has no closing one.
-THINKING = re.compile(r"\A(?:(?!<think>).)*?</think>|<think>.*?(?:</think>|\Z)", re.DOTALL)
+THINKING = re.compile(
+    r"\A(?:(?!<think>).)*?</think>|<think>.*?(?:</think>|\Z)"
+    r"|<\|channel\|>analysis.*?(?:<\|end\|>|\Z)"  # gpt-oss's, and the header of its answer
+    r"|(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>",
+    re.DOTALL,
+)
 
 
 def find_action(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ..errors import UserError
-from ..records import Message
+from ..records import Message, well_formed
 
 REPLY = "\ue000"  # private-use characters: a stand-in for a reply,
 SEAM = "\ue001"  # and a place that no token may cross
@@ -21,10 +21,17 @@ PROBE = {"name": "probe", "description": "", "parameters": {"type": "object", "p
 KNOWN_CALL = re.compile(r'"name":\s*"probe"|<function=probe>')
 
 
-def tool_list(tools: list[dict[str, Any]]) -> str:
-    """Tools for a model whose template has no place for them. A call is then a line of words."""
-    lines = ["Reply with one call, or with none when done. Calls:"]
-    for function in (tool["function"] for tool in tools):
+def tool_list(tools: list[dict[str, Any]], any_call_form: bool) -> str:
+    """Tools for a model whose template has no place for them.
+
+    Only an environment that reads `any_call_form` gets the short list, which asks for a call as a
+    line of words. Any other has a form of its own, so its schemas are shown as they are.
+    """
+    functions = [tool.get("function", tool) for tool in tools]
+    if not any_call_form:
+        return "\n".join(["\n\nTools:", *(json.dumps(f, ensure_ascii=False) for f in functions)])
+    lines = [" Reply with one call, or with none when done. Calls:"]
+    for function in functions:
         words = [function["name"], *function.get("parameters", {}).get("properties", {})]
         lines.append(f"{' '.join(words)}: {function.get('description', '')}")
     return "\n".join(lines)
@@ -33,8 +40,10 @@ def tool_list(tools: list[dict[str, Any]]) -> str:
 class Chat:
     """A model's tokenizer and chat template. `stop_ids` adds to the template's end of turn."""
 
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, stop_ids: Iterable[int] = (), any_call_form: bool = False
+    ) -> None:
+        self.tokenizer, self.any_call_form = tokenizer, any_call_form
         special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         self.special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
         system, tool = ({"role": role, "content": "probe"} for role in ("system", "tool"))
@@ -49,32 +58,51 @@ class Chat:
             self.takes_tools &= bool(KNOWN_CALL.search(self.write_call("probe", {})))
         except (TemplateError, TypeError):
             self.takes_tools = False
+        self.find_reply_ends(special, set(stop_ids))
+
+    def find_reply_ends(self, special: dict[int, str], stops: set[int]) -> None:
+        """Templates end a reply in one of three ways.
+
+        Most have a closing token. GLM's has only the next speaker's marker. In gpt-oss's the
+        closing token ends each channel of a reply, so it must not stop the sampler.
+        """
         after = self.after_reply([EXCHANGE[0]])
         ends = [i for i, token in enumerate(after) if token in special]
         if not ends:
             raise UserError("--model: its chat template ends a reply with no special token")
-        self.end_of_turn = after[: ends[0] + 1]
-        self.stop_ids = frozenset({self.end_of_turn[-1], *stop_ids})
+        self.closing = self.end_of_turn = after[: ends[0] + 1]
+        cue, eos = self.template(EXCHANGE[:1]), self.tokenizer.eos_token_id
+        before, _, last = self.template(EXCHANGE, cue=False).partition(REPLY)
+        header = before.removeprefix(cue) if before.startswith(cue) else ""
+        self.channel = header if self.special.search(header) else ""
+        if self.channel and self.closing[-1] not in stops and eos is not None:
+            self.end_of_turn = [eos]
+        self.stop_ids = frozenset({self.end_of_turn[-1], *stops})
+        # The stop tokens that stay in a history: the template's own, such as one after a call.
+        source = str(self.tokenizer.chat_template) if self.special.search(last) else ""
+        own = {i for i in stops - {eos} if i in special and special[i] in source}
+        self.closers = {self.closing[-1], *own}
 
     def prompt(self, ids: list[int], messages: list[Message]) -> list[int]:
         """`ids`, which are empty or end with a reply, then `messages`, then the cue to reply.
 
         Rendering the whole history again would not do: templates rewrite earlier turns, and
-        decoded text need not encode to the tokens that were sampled.
+        decoded text need not encode to the tokens that were sampled. Only a stop token may change,
+        to the one that the template puts before these messages.
         """
         if not ids:
             return self.opening(messages)
-        bridge = self.after_reply(self.tidy(messages))
-        if ids[-1] == self.end_of_turn[-1]:  # otherwise the reply was cut, and the bridge ends it
-            bridge = bridge[len(self.end_of_turn) :]
-        return ids + bridge
+        bridge, size = self.after_reply(self.tidy(messages)), len(self.closing)
+        if ids[-1] in self.closers and bridge[:size] == self.closing:
+            return ids + bridge[size:]
+        return (ids[:-1] if ids[-1] in self.stop_ids else ids) + bridge
 
     def opening(self, messages: list[Message]) -> list[int]:
         """A first prompt. The first message may offer "tools", as a list of JSON schemas."""
         first = dict(messages[0])
         tools = first.pop("tools", None)
         if tools and not self.takes_tools:
-            first["content"], tools = f"{first['content']} {tool_list(tools)}", None
+            first["content"], tools = first["content"] + tool_list(tools, self.any_call_form), None
         tools = json.loads(self.defuse(json.dumps(tools))) or None
         return self.encode(self.template(self.tidy([first, *messages[1:]]), tools))
 
@@ -93,8 +121,8 @@ class Chat:
         cuts = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         for last, cut in pairwise([-1, *cuts, len(messages)]):
             if last < 0:  # no template renders an empty chat
-                opening = self.tidy(messages[:cut] or [{"role": "user", "content": ""}])
-                ids = self.encode(self.template(opening, json.loads(self.defuse(tools)) or None))
+                first, *rest = messages[:cut] or [{"role": "user", "content": ""}]
+                ids = self.opening([first | {"tools": json.loads(tools)}, *rest])
             else:
                 reply = self.encode_reply(messages[last]["content"])
                 ids = self.prompt(ids + reply, messages[last + 1 : cut])
@@ -102,7 +130,9 @@ class Chat:
 
     def encode_reply(self, text: str) -> list[int]:
         """The tokens of a finished reply."""
-        return self.encode(self.defuse(text)) + self.end_of_turn
+        if self.channel:  # a logged reply may have its channels already
+            text = text.rpartition(self.channel)[2]
+        return self.encode(self.channel + self.defuse(text)) + self.end_of_turn
 
     def decode(self, ids: list[int]) -> str:
         """The text of `ids`, less a final stop token."""
@@ -127,12 +157,12 @@ class Chat:
     def after_reply(self, messages: list[Message]) -> list[int]:
         return self.encode(self.template([*EXCHANGE, *messages]).partition(REPLY)[2])
 
-    def template(self, messages: list[Message], tools: Any = None) -> str:
+    def template(self, messages: list[Message], tools: Any = None, cue: bool = True) -> str:
         return self.tokenizer.apply_chat_template(
             messages,
             tools=tools,
             tokenize=False,
-            add_generation_prompt=True,
+            add_generation_prompt=cue,
             enable_thinking=False,
             strftime_now=date(2026, 1, 1).strftime,  # or Llama's prompts would change overnight
         )
@@ -160,5 +190,5 @@ class Chat:
         return self.special.sub(lambda found: found[0][0] + SEAM + found[0][1:], text)
 
     def encode(self, text: str) -> list[int]:
-        pieces = (self.tokenizer.encode(p, add_special_tokens=False) for p in text.split(SEAM))
-        return [token for piece in pieces for token in piece]
+        pieces = well_formed(text).split(SEAM)
+        return [i for p in pieces for i in self.tokenizer.encode(p, add_special_tokens=False)]

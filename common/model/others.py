@@ -19,10 +19,11 @@ MAX_ANSWER_TOKENS = 1024  # of a local model
 RETRIES, SECONDS, AT_ONCE = 4, 300, 8  # for a server
 
 
-def load_other(name: str, args: Any) -> tuple[Sampler, Chat]:
+def load_other(name: str, args: Any, any_call_form: bool = False) -> tuple[Sampler, Chat]:
     """A model to sample from, beside the policy. It never uses vLLM: a GPU has one engine."""
-    chat = load_chat(name)
-    return TorchSampler(Policy(name, device=args.device, dtype=args.dtype), chat.stop_ids), chat
+    chat = load_chat(name, any_call_form)
+    policy = Policy(name, device=args.device, dtype=args.dtype, as_saved=True)
+    return TorchSampler(policy, chat.stop_ids), chat
 
 
 def ask_local(name: str, args: Any) -> Ask:

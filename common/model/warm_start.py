@@ -16,8 +16,9 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
+from ..envs.outages import retrying
 from ..envs.pool import Environments, Intercept
-from ..errors import UserError
+from ..errors import UserError, printable
 from ..ranks import gather, share
 from ..records import Episode, Message, Reply, Sample
 from ..seeds import stable_seed
@@ -50,10 +51,8 @@ def demonstrations(
         rng = random.Random(stable_seed(live[i].seed, len(live[i].turns)))
         return env.demonstrate(rng, skill)
 
-    episodes: list[Episode] = []
-    for first in tqdm(range(0, count, AT_ONCE), "demonstrations", leave=False, disable=None):
-        numbers = share(range(count)[first : first + AT_ONCE])
-        seeds = [stable_seed(seed, "demonstration", i) for i in numbers]
+    def play(numbers: list[int]) -> list[Episode]:
+        seeds = [stable_seed(seed, "demonstration", i) for i in share(numbers)]
         tasks = [random.Random(s).choice(envs.tasks("train")) for s in seeds]
         batch = envs.start(tasks, seeds)
         for _ in range(max_turns if envs.demonstrates else 0):
@@ -61,17 +60,32 @@ def demonstrations(
             texts = envs.each(live, partial(demonstrate, live))
             live = [live[i] for i in texts]
             envs.step(live, [[]] * len(live), [blank] * len(live), list(texts.values()), intercept)
-        batch = gather(batch)
-        episodes += [episode for episode in batch if episode.end != "error"]
+        return gather(batch)
+
+    episodes: list[Episode] = []
+    reliably, warned = retrying(play), False
+    for first in tqdm(range(0, count, AT_ONCE), "demonstrations", leave=False, disable=None):
+        batch = reliably(list(range(count)[first : first + AT_ONCE]))
+        failed = [episode for episode in batch if "error" in episode.extra]
+        episodes += [episode for episode in batch if "error" not in episode.extra]
         if not episodes:
             raise UserError(f"--env {envs.name} failed in every episode: {batch[0].extra['error']}")
+        if failed and not warned:
+            warned, cause = True, printable(failed[0].extra["error"])
+            tqdm.write(f"warning: demonstrations that crash are not imitated. The first: {cause}")
+        sizes = [episode.extra["oversize"] for episode in episodes if "oversize" in episode.extra]
+        if len(sizes) > max(len(episodes), AT_ONCE) / 5:
+            raise UserError(
+                f"{len(sizes)} of {len(episodes)} demonstrations met an observation that cannot "
+                f"fit --max-context, of up to {max(sizes):,} characters. Shorten the observations."
+            )
     return episodes
 
 
 def with_tokens(episode: Episode, chat: Chat, max_context: int) -> Episode:
     """The turns that fit the context, as if the model had written them."""
     encoded = replace(episode, turns=[])
-    own_format = chat.takes_tools and "tools" in episode.start.messages[0]
+    own_format = chat.takes_tools and chat.any_call_form and "tools" in episode.start.messages[0]
     for turn in episode.turns:
         prompt, ids = chat.prompt(encoded.history(), turn.shown), chat.encode_reply(turn.text)
         if own_format and turn.action:
@@ -132,13 +146,15 @@ class WarmStart:
             options = {"skill": args.warm_skill, "max_turns": args.max_turns, "seed": args.seed}
             return demonstrations(envs, count, **options, intercept=intercept) if envs else []
 
+        any_form = bool(envs and envs.any_call_form)
         if self.model == "tiny":
             sample = play(256 if envs and envs.demonstrates else AT_ONCE)  # or only openings
             messages = [message for episode in sample for message in episode.messages()]
             texts = [message["content"] for message in messages]
-            texts += [tool_list(message["tools"]) for message in messages if "tools" in message]
+            # Tokens are counted without the space that joins a list to its message.
+            texts += [tool_list(m["tools"], any_form).lstrip() for m in messages if "tools" in m]
             self.model = build_tiny([*texts, *vocabulary], args.seed)
-        self.chat = load_chat(self.model)
+        self.chat = load_chat(self.model, any_form)
         played = play(min(self.steps * args.warm_batch, MAX_DEMONSTRATIONS))
         encoded = (with_tokens(episode, self.chat, args.max_context) for episode in played)
         self.episodes = [episode for episode in encoded if episode.turns]
@@ -175,7 +191,7 @@ class WarmStart:
             for i, answer in enumerate(answers):
                 examples[i * len(examples) // len(answers)].append(answer)
             self.clone(policy, examples, new)
-            policy.save(folder, self.chat)
+            policy.save(folder, self.chat, adapter=False)
 
         files = sorted((f.name, f.stat().st_mtime_ns) for f in Path(self.model).glob("*"))
         settings = (self.steps, args.warm_batch, args.warm_lr, args.seed, args.dtype, rank)

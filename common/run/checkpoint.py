@@ -1,4 +1,7 @@
-"""Trained weights and optimiser state. Each rank writes its shards, and any number read them."""
+"""Trained weights and optimiser state, as safetensors.
+
+Each rank writes its shards, and any number of ranks read them.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -16,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
 from .. import ranks
 from ..errors import UserError, summary
 from ..model.policy import Policy
+from .migrations import Format1Reader
 
 
 def optimizer_state(policy: Policy, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -29,10 +33,11 @@ def optimizer_state(policy: Policy, optimizer: torch.optim.Optimizer) -> dict[st
 
 
 def contents(policy: Policy, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+    """Only tensors. The optimiser's settings come from the run's."""
     policy.reshard()
     return {
         "weights": {name: weight.detach() for name, weight in policy.weights().items()},
-        "optimizer": optimizer_state(policy, optimizer) if optimizer else {},
+        "optimizer": {"state": optimizer_state(policy, optimizer)["state"]} if optimizer else {},
     }
 
 
@@ -50,13 +55,16 @@ def failing_as(problem: str) -> Iterator[None]:
 
 
 def save(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer | None) -> None:
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     with failing_as(f"cannot write {folder}"):
-        dcp.save(contents(policy, optimizer), checkpoint_id=folder, no_dist=ranks.count() == 1)
+        dcp.save(contents(policy, optimizer), storage_writer=writer, no_dist=ranks.count() == 1)
 
 
 def load(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer | None) -> None:
     state = contents(policy, optimizer)
+    kind = Format1Reader if (folder / ".metadata").exists() else dcp.HuggingFaceStorageReader
     with failing_as(f"cannot resume: {folder} is damaged"):
-        dcp.load(state, checkpoint_id=folder, no_dist=ranks.count() == 1)  # in place
+        dcp.load(state, storage_reader=kind(str(folder)), no_dist=ranks.count() == 1)  # in place
     if optimizer:
-        set_optimizer_state_dict(policy.model, optimizer, state["optimizer"])
+        restored = optimizer_state(policy, optimizer) | state["optimizer"]
+        set_optimizer_state_dict(policy.model, optimizer, restored)

@@ -1,6 +1,5 @@
 """The command line. A flag beats a preset, and a resumed run keeps the settings that it had."""
 
-import json
 import math
 import os
 import sys
@@ -17,7 +16,9 @@ from ..errors import UserError
 from ..model.loading import origin, pick_device, pick_dtype
 from ..model.sampler import pick_sampler
 from ..ranks import gather
+from ..redaction import MASK, public_settings
 from .folder import saved_settings
+from .resuming import refuse_stored_code, resumed_env_args
 
 A = TypeVar("A")
 Count = Annotated[int, "positive"]  # a plain int or float may also be 0, but never negative
@@ -50,14 +51,6 @@ def check_numbers(args: Any) -> None:
                 raise UserError(f"{flag(name)} must be a number {rule}, got {value}")
 
 
-def repeats(given: str, saved: str) -> bool:
-    """Whether `--env-args` only repeats saved ones, to which a migration may have added."""
-    try:
-        return json.loads(given).items() <= json.loads(saved).items()
-    except (ValueError, AttributeError, RecursionError):
-        return False
-
-
 def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[str] | None) -> A:
     """`cls` from the command line, with every "auto" settled.
 
@@ -70,23 +63,27 @@ def parse_args(cls: type[A], presets: dict[str, dict[str, Any]], argv: Sequence[
         return tyro.cli(cls, args=argv, default=cls(**defaults), description=about)
 
     args = parse({"model": ""})
+    public_settings(args)  # from now on, their secrets are struck out of messages
     check_numbers(args)
     if args.resume:
         if args.eval_only:
             raise UserError("--eval-only takes a model, not --resume: give --model RUN/model")
         saved = saved_settings(args.out)
         saved |= {name: tuple(value) for name, value in saved.items() if isinstance(value, list)}
+        refuse_stored_code(saved, given=parse({"model": "", "env": ""}))
         args = parse(saved)
         auto = {name: saved[name] for name in ("preset", "dtype") if getattr(args, name) == "auto"}
-        args = replace(args, **auto, device=pick_device(args.device))
-        if repeats(args.env_args, saved["env_args"]):
-            args = replace(args, env_args=saved["env_args"])
-        for name, value in saved.items():
-            if name not in RESUMABLE | MENDABLE and getattr(args, name) != value:
+        env_args = resumed_env_args(args.env_args, saved["env_args"])
+        args = replace(args, **auto, env_args=env_args, device=pick_device(args.device))
+        was, now = public_settings(replace(args, **saved)), public_settings(args)
+        for name in saved:
+            if name not in RESUMABLE | MENDABLE and now[name] != was[name]:
                 raise UserError(
-                    f"--resume keeps a run's settings, and this one has {flag(name)} {value}, not "
-                    f"{getattr(args, name)}. Leave the flag out, or start a run with a new --out."
+                    f"--resume keeps a run's settings, and this one has {flag(name)} {was[name]}, "
+                    f"not {now[name]}. Leave the flag out, or start a run with a new --out."
                 )
+            if name != "env_args" and MASK in str(getattr(args, name)):
+                raise UserError(f"--resume: {flag(name)} held a secret, so give it again")
         return replace(args, sampler=pick_sampler(args.sampler, args.device, args.temperature))
 
     device, traits, preset = pick_device(args.device), origin(args.model), args.preset

@@ -1,53 +1,23 @@
 """A run whose updates come after other stages, each of which can be resumed."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, is_dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from ..envs.parsing import reading
-from ..errors import UserError
 from ..records import Card
-from . import checkpoint, view
+from . import checkpoint
 from .cards import card_file, read_cards
 from .folder import RESFT_METRICS, write_json
 from .run import Run
-from .typed import validated
-
-T = TypeVar("T")
-
-
-def plain(value: Any) -> Any:
-    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else repr(value)
 
 
 class StagedRun(Run):
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, UserError) and self.state.get("done"):
-            error.add_note(f"Finished work is kept: go on with --resume --out {self.folder.path}")
-        super().__exit__(kind, error, trace)
-
-    def once(self, kind: type[T], make: Callable[[], T], title: str, *inputs: object) -> T:
-        """What `make` gives. It is stored, and a resume reads it if `title` and `inputs` match."""
-        name = f"{title}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.json"
-        path = self.folder.checkpoint / name
-        if name in self.state.setdefault("done", []):
-            with reading(path, "The run folder is damaged.", "--resume"):
-                return validated(kind, json.loads(path.read_bytes()))
-        value = json.loads(json.dumps(make(), default=plain))  # as a resume would find it
-        write_json(path, value, indent=None)
-        self.state["done"].append(name)
-        self.folder.commit()
-        return validated(kind, value)
-
     def steps(self, last: int, optimizer: torch.optim.Optimizer) -> Iterator[int]:
         """Like `updates`, for the fine-tuning before them. Its last weights stay in the folder."""
-        done = self.state.get("step", 0)
+        done, self.position = self.state.get("step", 0), "the end of fine-tuning"
         if done:
             checkpoint.load(self.folder.step(done), self.policy, optimizer if done < last else None)
         todo = range(done + 1, last + 1)
@@ -67,11 +37,6 @@ class StagedRun(Run):
     def has_begun(self) -> tuple[bool, bool]:
         """Whether there is a checkpoint of the fine-tuning, and one of the updates."""
         return "step" in self.state, self.state["update"] > 0
-
-    def note(self, topic: str, line: str) -> None:
-        """Prints a stage's result, and keeps the latest on each topic for the report."""
-        self.state.setdefault("notes", {})[topic] = line
-        tqdm.write(view.printable(f"{topic}: {line}"))
 
     def write(self, name: str, rows: Iterable[Any]) -> None:
         self.folder.write(name, rows)

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 def validated(kind: type[T], value: Any, extra: Literal["ignore", "forbid"] = "ignore") -> T:
     """Raises a ValueError that names the first wrong places, such as cards.0.skills."""
-    from pydantic import TypeAdapter, ValidationError  # which only Agent-Reflex needs
+    from pydantic import TypeAdapter, ValidationError  # slow to import
 
     try:
         return TypeAdapter(kind).validate_python(value, extra=extra)

@@ -1,7 +1,6 @@
 """What a person sees: one group as the method sees it, the scores, and report.html."""
 
 import io
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,10 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from ..envs.logs import Pair
+from ..errors import printable
 from ..records import Episode, Mark
+from ..redaction import redact_values
+from ..rewards import score
 from .legend import legend
 
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # in a reply, these could drive a terminal
 RATE, MEAN, COUNT = "{:.1%}", "{:.2f}", "{:,.0f}"
 SHOWN = {  # the numbers of eval.json that the table has: a label and a format
     "success": ("success", RATE),
@@ -32,14 +33,23 @@ SHOWN = {  # the numbers of eval.json that the table has: a label and a format
     "loss": ("loss", "{:.3f}"),
     "chosen_logp": ("chosen log-prob", MEAN),
     "rejected_logp": ("rejected log-prob", MEAN),
-    "score": ("score", MEAN),
+    "score": ("score (mean return)", MEAN),
+    "greedy_score": ("greedy score", MEAN),
+    "noisy_score": ("score with faults", MEAN),
     "steps": ("steps", MEAN),
     "tokens": ("tokens a task", COUNT),
     "valid_action_rate": ("valid actions", RATE),
+    "truncated_rate": ("replies cut at --max-reply-tokens", RATE),
+    "context_limit_rate": ("ended at --max-context", RATE),
+    "turn_limit_rate": ("ended at --max-turns", RATE),
     "n": ("n", COUNT),
     "errors": ("errors", COUNT),
 }
-PHASES = {"before": "before", "rsd": "shown the cards", "resft": "after ReSFT", "after": "after"}
+ONLY_IF_ANY = {"truncated_rate", "context_limit_rate", "turn_limit_rate"}
+PHASES = {
+    "before": "before", "rsd": "shown the cards", "resft": "after ReSFT", "last": "last weights",
+    "after": "after",
+}  # fmt: skip
 STYLES = {"policy": "green", "chosen": "green", "rejected": "red", "context": "dim"}
 
 
@@ -56,9 +66,8 @@ def describe(group: Sequence[Episode], marks: Sequence[Mark], update: int) -> di
                 mark["numbers"] = f"{mark.pop('note')}\n{numbers}".strip()
             shown = "\n".join(m["content"] for m in turn.shown if m["role"] != "system")
             turns.append({"shown": shown, "marks": own})
-        score = float(sum(turn.step.reward for turn in episode.turns))
-        title = f"{episode.task}: score {score:.2f} ({episode.end})"
-        episodes.append({"title": title, "score": score, "turns": turns})
+        title = f"{episode.task}: score {score(episode):.2f} ({episode.end})"
+        episodes.append({"title": title, "score": score(episode), "turns": turns})
     return {"title": f"Update {update}" if update else "Before training", "episodes": episodes}
 
 
@@ -82,13 +91,19 @@ def phases(evaluations: dict[str, Any]) -> dict[str, Any]:
     return {phase: evaluations[phase] for phase in PHASES if phase in evaluations}
 
 
+def headline(result: dict[str, Any]) -> str:
+    if "success" in result:
+        return f"{result['success']:.1%} success"
+    return f"a mean return of {result['score']:.3g}"
+
+
 def score_rows(evaluations: dict[str, Any]) -> list[list[str]]:
     """A row for each number that the script has reported, and a column for each evaluation."""
     done = phases(evaluations)
     rows = [
         [label, *(cell(name, result.get(name)) for result in done.values())]
         for name, (label, _) in SHOWN.items()
-        if name in done["before"]
+        if any(r.get(name) if name in ONLY_IF_ANY else name in r for r in done.values())
     ]
     return [["", *map(PHASES.__getitem__, done)], *rows]
 
@@ -100,26 +115,25 @@ def category_rows(evaluations: dict[str, Any]) -> list[list[str]]:
         [f"{kind}: {SHOWN[n][0]}", *(cell(n, c.get(kind, {}).get(n)) for c in done.values())]
         for kind, result in sorted(done["before"].items())
         for n in result
+        if n != "score" or "success" not in result
     ]
     return [["", *map(PHASES.__getitem__, done)], *rows] if rows else []
 
 
 def noise_rows(evaluations: dict[str, Any]) -> list[list[str]]:
-    """Success under each kind of noise, if the script tried any."""
+    """The result under each kind of noise, if the script tried any."""
     done = {phase: r["noise"] for phase, r in phases(evaluations).items() if r.get("noise")}
+    name = "success" if "success" in evaluations["before"] else "score"
     rows = [
-        [kind, *(f"{RATE.format(d[kind]['success'])} of {d[kind]['n']}" for d in done.values())]
+        [kind, *(f"{cell(name, d[kind].get(name))} of {d[kind]['n']}" for d in done.values())]
         for kind in done.get("before", {})
     ]
-    return [["success under noise", *map(PHASES.__getitem__, done)], *rows] if rows else []
-
-
-def printable(text: str) -> str:
-    return CONTROL.sub("\ufffd", text)
+    return [[f"{name} under noise", *map(PHASES.__getitem__, done)], *rows] if rows else []
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(printable(text if len(text) <= 300 else text[:300] + " ..."), style)
+    text = printable(text)
+    return Text(text if len(text) <= 300 else text[:300] + " ...", style)
 
 
 def valued(tokens: list[tuple[str, float]]) -> Text:
@@ -207,9 +221,9 @@ def curves(metrics: list[dict[str, Any]]) -> str:
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
-def report(
-    header: list[str], evaluations: dict[str, Any], metrics: list[dict[str, Any]], group: Any
-) -> str:
+def report(header: list[str], state: dict[str, Any], metrics: list[dict[str, Any]]) -> str:
+    header, state = redact_values(header), redact_values(state)
+    evaluations, group = state["eval"], state.get("group")
     source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     return jinja2.Template(source, autoescape=True).render(
         header=header,
@@ -217,5 +231,6 @@ def report(
         split=evaluations["split"],
         curves=curves(metrics) if metrics else "",
         group=group,
+        prompt=state.get("prompt"),
         legend=legend(group) if group else {},
     )

@@ -10,11 +10,12 @@ from ..json_files import json_records
 from ..parsing import expect, reading
 from .log import Call, Log, Pair
 from .messages import take_apart
-from .runs import is_message, read_run, tool_schemas
+from .runs import is_episode, is_message, read_run, tool_schemas
 
 __all__ = ["Call", "Log", "Pair", "read_logs", "read_pairs"]
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+TRAINING = ("train", "mine", "attempts", "reflection")  # the other phases of a run are evaluations
 FORMATS = "docs/logs.md has the formats that are understood."
 PAIRS = 'A pair needs "prompt", "chosen" and "rejected", each a list of messages: see docs/logs.md.'
 
@@ -37,13 +38,18 @@ def find_files(given: Sequence[str]) -> list[Path]:
 
 
 def runs_in(path: Path) -> Iterator[Log]:
-    loose = []  # a file of messages is one run
+    loose, held_out, taken = [], 0, 0  # a file of loose messages is one run
     for place, record in json_records(path, "--logs", FORMATS, may_be_cut=True):
         with reading(place, FORMATS, "--logs"):
             if is_message(record):
                 loose.append(record)
+            elif is_episode(record) and record.get("phase", "train") not in TRAINING:
+                held_out += 1
             else:
+                taken += 1
                 yield read_run(record, place)
+    if held_out:
+        print(f"Left out {held_out:,} evaluation episodes of {path}, and read {taken:,} others.")
     if loose:
         with reading(f"the messages of {path}", FORMATS, "--logs"):
             yield read_run(loose, str(path))

@@ -1,5 +1,6 @@
 """A recorded run of an agent, in the one form that every format is read into."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -63,7 +64,7 @@ class Log:
 
     @classmethod
     def from_row(cls, row: dict[str, Any], name: str) -> Self:
-        """From a row of episodes.jsonl. A reply that held no action made no call."""
+        """From a row of episodes.jsonl. A reply made no call if it held no action, or crashed."""
         messages = [
             {key: expect(message[key], str, key) for key in ("role", "content")}
             for message in row["messages"]
@@ -82,6 +83,7 @@ class Log:
                 note=turn.get("note", ""),
             )
             for t, turn in enumerate(row["turns"])
-            if turn["action"] is not None
+            if turn["action"] is not None and not turn.get("crashed")
         ]
-        return cls(name=name, messages=messages, calls=calls)
+        tools = json.dumps(row["messages"][0].get("tools", []) if messages else [])
+        return cls(name=name, messages=messages, calls=calls, tools=tools)

@@ -19,6 +19,11 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
 
 
+def is_episode(value: Any) -> bool:
+    """Whether it is a row of our own episodes.jsonl."""
+    return isinstance(value, dict) and {"turns", "rewards", "messages"} <= value.keys()
+
+
 def find_messages(record: dict[str, Any]) -> list[Any]:
     system = [{"role": "system", "content": record["system"]}] if record.get("system") else []
     for key in MESSAGES_IN:
@@ -38,12 +43,23 @@ def find_messages(record: dict[str, Any]) -> list[Any]:
     return []  # a run that crashed at once
 
 
+def without_padding(schema: Any) -> Any:
+    """Parquet gives every tool the keys of all the others, as nulls."""
+    if isinstance(schema, list):
+        return [without_padding(entry) for entry in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {k: v for k, v in schema.items() if v is not None or k in ("default", "const")}
+    return {key: without_padding(value) for key, value in kept.items()}
+
+
 def tool_schemas(record: dict[str, Any]) -> str:
     """In OpenAI's form, which chat templates expect."""
     tools = record.get("tools") or record.get("functions") or []
+    tools = expect(json.loads(tools) if isinstance(tools, str) else tools, list, "tools")
     functions = [
         {"parameters" if key == "input_schema" else key: value for key, value in function.items()}
-        for tool in expect(json.loads(tools) if isinstance(tools, str) else tools, list, "tools")
+        for tool in without_padding(tools)
         for function in [tool.get("function", tool)]
     ]
     return json.dumps([{"type": "function", "function": function} for function in functions])
@@ -110,7 +126,7 @@ class Transcript:
 
 def read_run(record: Any, name: str) -> Log:
     record = {"messages": record} if isinstance(record, list) else expect(record, dict, "a run")
-    if {"turns", "rewards", "messages"} <= record.keys():
+    if is_episode(record):
         return Log.from_row(record, name)
     messages = find_messages(record)
     # A block of bash is a command only where something has answered like mini-swe-agent's shell.

@@ -1,14 +1,17 @@
 """Two search engines: BM25 in this process, and a Search-R1 retriever behind a URL."""
 
 import json
+from base64 import b64encode
 from http.client import HTTPException
+from urllib.parse import unquote, urlsplit
 from urllib.request import Request, urlopen
 
 from ...errors import UserError, summary
+from ...redaction import masked
 from ..bm25 import Index
 from .questions import Passage
 
-TIMEOUT = 120  # seconds; in an episode --env-timeout usually comes first
+TIMEOUT = 45  # seconds: before --env-timeout, which would blame the policy
 
 
 def from_contents(contents: str) -> Passage:
@@ -31,25 +34,30 @@ class Retriever:
     description = "a retriever server"  # without its address, which may change on --resume
 
     def __init__(self, url: str) -> None:
+        self.shown = masked(url)
         if not url.startswith(("http://", "https://")):
-            raise UserError(f"--env-args: retriever must be an http(s) URL, got {url!r}")
-        self.url = url
-        self.search("test", 1)  # now, and not after the model has loaded
+            raise UserError("--env-args: retriever must be an http(s) URL")
+        parts, self.headers = urlsplit(url), {"Content-Type": "application/json"}
+        login, _, host = parts.netloc.rpartition("@")
+        if login:  # urllib would take it for a part of the host's name
+            self.headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
+        self.url = parts._replace(netloc=host).geturl()
+        try:
+            self.search("test", 1)  # now, and not after the model has loaded
+        except ConnectionError as error:
+            advice = "Start Search-R1's retrieval server, and give the URL that ends in /retrieve"
+            raise UserError(f"{error}. {advice}.") from error
 
     def search(self, query: str, count: int) -> list[Passage]:
+        """Any failure is an outage: every text is a valid query."""
         body = json.dumps({"queries": [query], "topk": count, "return_scores": True}).encode()
         try:
-            request = Request(self.url, body, {"Content-Type": "application/json"})
-            with urlopen(request, timeout=TIMEOUT) as response:
+            with urlopen(Request(self.url, body, self.headers), timeout=TIMEOUT) as response:
                 hits = json.load(response)["result"][0]
             return [from_contents(hit["document"]["contents"]) for hit in hits[:count]]
         except (OSError, HTTPException) as error:
-            advice = "Start Search-R1's retrieval server, and give the URL that ends in /retrieve"
-            raise UserError(
-                f"the retriever at {self.url} failed ({summary(error)}). {advice}."
-            ) from error
+            problem = f"failed ({summary(error)})"
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"the retriever at {self.url} did not answer as Search-R1's does, with "
-                f"result[0][i].document.contents ({summary(error)})"
-            ) from error
+            form = "result[0][i].document.contents"
+            problem = f"did not answer as Search-R1's does, with {form} ({summary(error)})"
+        raise ConnectionError(f"the retriever at {self.shown} {problem}")

@@ -24,6 +24,7 @@ class Tau2:
     """`user` and `judge` are models on the server at `url`. `test` is "test", or "base" for all."""
 
     no_replay = "its user is a language model, which answers otherwise the second time"
+    any_call_form = True  # see `calls`
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from loguru import logger
 logger.disable("tau2")  # before its imports, which talk too
 
 import litellm
+import openai
 from tau2.data_model.message import AssistantMessage, ToolCall, UserMessage
 from tau2.data_model.simulation import SimulationRun
 from tau2.evaluator import evaluator_nl_assertions
@@ -56,7 +57,10 @@ def keeping_the_key() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise RuntimeError(hidden(f"{type(error).__name__}: {error}")) from None
+        # The server's failure is an outage. A request that it refuses may be the policy's doing.
+        down = isinstance(error, openai.APIError) and not isinstance(error, openai.BadRequestError)
+        kind = ConnectionError if down else RuntimeError
+        raise kind(hidden(f"{type(error).__name__}: {error}")) from None
 
 
 class Agent:
@@ -158,7 +162,7 @@ class Domain:
                 for model in {user, judge}:
                     question = UserMessage(role="user", content="Answer with one word: ready?")
                     generate(f"openai/{model}", [question], **self.server)
-        except RuntimeError as error:
+        except (ConnectionError, RuntimeError) as error:
             raise UserError(
                 f"--env tau2: the server at {url} failed ({error!s:.300}). Check the url, user and "
                 "judge of --env-args, and OPENAI_API_KEY."

@@ -16,6 +16,8 @@ load_envscaler = cache(EnvScaler)  # one copy serves all instances
 class Tools:
     """`data` is a folder with EnvScaler's environments and tasks; docs/tools.md has the rest."""
 
+    any_call_form = True  # see `calls`
+
     def __init__(self, data: str | None = None) -> None:
         self.source = Generated() if data is None else load_envscaler(Path(data).expanduser())
         self.description, self.services = self.source.description, self.source.services

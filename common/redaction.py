@@ -1,0 +1,84 @@
+"""Keeps the secrets in a run's settings out of the terminal, the run folder and W&B."""
+
+import json
+import re
+from dataclasses import asdict
+from typing import Any
+from urllib.parse import unquote
+
+MASK = "[redacted]"
+SECRET_WORD = re.compile(
+    r"(api|access|secret|private|license)?keys?|auth(orization)?|pwd|pass|sig(nature)?|cookies?"
+    r"|.*(token|secret|passw(or)?d|passphrase|credential)s?"
+)
+ABOUT_A_SECRET = {"file", "path", "dir", "env", "name", "type", "column", "field", "url"}
+USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
+ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^&;\s]+)")  # in a URL's query, or a DSN
+secrets: set[str] = set()  # all that `masked` has met
+
+
+def is_secret(name: str) -> bool:
+    """api_key, HF_TOKEN and clientSecret are. keyword, tokenizer and key_file are not."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return any(map(SECRET_WORD.fullmatch, words)) and words[-1] not in ABOUT_A_SECRET
+
+
+def hide(secret: str) -> str:
+    """Also remembers the part after "user:" or "Bearer ", which a message may quote alone."""
+    for form in {secret, re.split(r"[: ]", secret, maxsplit=1)[-1]} - {MASK}:
+        secrets.update({form, unquote(form)})
+    return MASK
+
+
+def masked(value: Any, name: str = "") -> Any:
+    """A JSON value with MASK for each secret: by its name, or by its place in a URL."""
+    if isinstance(value, dict):
+        return {k: masked(v, name if is_secret(name) else k) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(masked(entry, name) for entry in value)
+    if type(value) is int and is_secret(name) and re.search("passw|secret|api.?key", name.lower()):
+        return hide(str(value))  # any other number is a count, such as max_tokens
+    if not (value and isinstance(value, str)):
+        return value
+    if is_secret(name):
+        return hide(value)
+    value = USERINFO.sub(lambda found: hide(found[0]), value)
+    return ASSIGNMENT.sub(lambda m: f"{m[1]}={hide(m[2])}" if is_secret(m[1]) else m[0], value)
+
+
+def masked_json(text: str) -> str:
+    """The text itself if it holds no secret. If it is not JSON, nobody can tell."""
+    try:
+        given = json.loads(text)
+        return text if masked(given) == given else json.dumps(masked(given))
+    except (ValueError, RecursionError):
+        return MASK
+
+
+def public_settings(args: Any) -> dict[str, Any]:
+    settings = asdict(args).items()
+    return {k: masked_json(v) if k == "env_args" else masked(v) for k, v in settings}
+
+
+def redact(text: str, everywhere: bool = True) -> str:
+    """Strikes the known secrets out of a text.
+
+    Without `everywhere`, as for an episode, one that looks like an ordinary word stays: with
+    {"key": "question"}, that word would vanish from every task.
+    """
+    for secret in sorted(secrets, key=len, reverse=True):
+        ordinary = len(secret) < (16 if secret.isalpha() else 8)
+        if len(secret) >= 4 and (everywhere or not ordinary):
+            text = text.replace(secret, MASK)
+    return text
+
+
+def redact_values(value: Any) -> Any:
+    """The same for every string in a JSON value."""
+    if not secrets:
+        return value
+    if isinstance(value, dict):
+        return {key: redact_values(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact_values(entry) for entry in value]
+    return redact(value, everywhere=False) if isinstance(value, str) else value

@@ -1,0 +1,98 @@
+"""What an episode's rewards mean: a success or a failure, or only a return."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Literal
+
+from .records import Episode
+
+READINGS = {
+    "binary": "an episode succeeds if it ends with `success`, or with a return of 1.",
+    "verdict": "an episode succeeds if the environment's `success` says so.",
+    "return": "the environment gives no `success`, and returns other than 0 and 1. So advantages "
+    "come from the return, and the result is the mean return (`score`), with no success rate. "
+    "Where a method needs successes, it takes the episodes above their group's mean return.",
+}
+
+
+def score(episode: Episode) -> float:
+    """The return: the sum of the rewards, or what `Rewards.read` has given a crash."""
+    return float(episode.extra.get("return", sum(turn.step.reward for turn in episode.turns)))
+
+
+def by_return(episode: Episode) -> bool:
+    """Whether `Rewards.read` found that its environment has returns, and no successes."""
+    return "baseline" in episode.extra
+
+
+def succeeded(episode: Episode) -> bool:
+    """Y: the environment's verdict or, if it gives none, a finish with a return of 1.
+
+    Where there are only returns, it is a return above the mean of the episode's group.
+    """
+    if not episode.turns or "error" in episode.extra:
+        return False
+    if by_return(episode):
+        return score(episode) > episode.extra["baseline"] + 1e-9
+    verdict = episode.turns[-1].step.success
+    return (
+        (episode.end == "done" and score(episode) > 1 - 1e-9) if verdict is None else bool(verdict)
+    )
+
+
+def outcomes(group: Sequence[Episode]) -> list[float]:
+    """What advantages compare, from 0 to 1: successes, or else returns scaled within the group."""
+    if not any(map(by_return, group)):
+        return [float(succeeded(episode)) for episode in group]
+    returns = [round(score(episode), 9) for episode in group]  # or rounding would break a tie
+    low, high = min(returns), max(returns)
+    return [(value - low) / ((high - low) or 1) for value in returns]
+
+
+@dataclass
+class Rewards:
+    """How a run reads rewards. "binary" holds until an episode shows more. The rest are final."""
+
+    reading: Literal["binary", "verdict", "return"] = "binary"
+    has_verdicts: bool = False
+    lowest: float | None = None  # of the returns of episodes that did not crash
+
+    def read(self, episodes: Sequence[Episode]) -> None:
+        """Marks finished episodes, so that `score`, `succeeded` and `outcomes` follow the reading.
+
+        A group is the episodes with one task and seed.
+        """
+        proper = [episode for episode in episodes if episode.turns and "error" not in episode.extra]
+        self.decide(proper)
+        returns = [*map(score, proper), *([] if self.lowest is None else [self.lowest])]
+        self.lowest = min(returns, default=None)
+        groups = defaultdict(list)
+        for episode in episodes:
+            groups[episode.task, episode.seed].append(episode)
+            if "error" in episode.extra:
+                # A crash must not escape the costs of going on. With no success to lose, it has
+                # to rank strictly below the rest.
+                floor = (self.lowest or 0) - 1 if self.reading == "return" else self.lowest or 0
+                episode.extra["return"] = min(score(episode), floor, 0.0)
+            elif self.reading == "verdict" and episode.end == "done":
+                last = episode.turns[-1]  # an environment may give `success` only for a win
+                step = replace(last.step, success=bool(last.step.success))
+                episode.turns[-1] = replace(last, step=step)
+        for group in groups.values() if self.reading == "return" else []:
+            mean = fmean(map(score, group))
+            for episode in group:
+                episode.extra.setdefault("baseline", mean)  # a second try keeps its first group's
+
+    def decide(self, episodes: Sequence[Episode]) -> None:
+        if self.reading != "binary":
+            return
+        verdicts = [episode.turns[-1].step.success for episode in episodes]
+        self.has_verdicts |= any(verdict is not None for verdict in verdicts)
+        allowed = ((round(score(e), 9), (0, 1) if e.end == "done" else (0,)) for e in episodes)
+        graded = any(value not in values for value, values in allowed)
+        if any(verdicts) or (graded and self.has_verdicts):
+            self.reading = "verdict"
+        elif graded:
+            self.reading = "return"
