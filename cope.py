@@ -28,6 +28,7 @@ Where we depart from the paper (docs/cope.md has more):
     entropy either. If all groups are skipped, there is no optimiser step.
   - A small model first clones an imperfect demonstrator, and is taught the forecast's format with
     it. Untaught, L_AF is mostly a formatting loss, and its gradient drowns the policy's.
+  - If an environment has returns and no successes, Y is the return, and S those above its mean.
   - The tiny preset leaves refused actions out of forecasts, as the authors' code does.
 
     python cope.py --env webshop                # SmolLM2-135M on a laptop, Qwen on a GPU

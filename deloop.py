@@ -890,7 +890,8 @@ def train(args: Args, envs: Environments | None, run: Run) -> None:
         run.watch(envs, sampler, partial(play, temperature=args.temperature))
     else:  # too few runs have no dev pairs, but a collapse shows on training pairs too
         dev = (splits["dev"] or pairs[:2])[: args.dev_tasks]
-        run.watch_trial(lambda _: check_pairs(dev, policy, reference, args))
+        check = partial(check_pairs, dev, policy, reference, args)
+        run.watch_trial(lambda number: check() if number < 2 else [])  # a repeat is no evidence
     for update in run.updates(one_pass if args.updates is None else args.updates):
         batch = draw_tasks(pairs, update=update, count=size, seed=args.seed)
         with run.timing("update"):

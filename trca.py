@@ -28,6 +28,7 @@ Where we depart from the paper (docs/trca.md has more):
   - The tags of <search> and <answer> count as action tokens, or when to answer is never trained.
   - A group in which no step has an advantage is skipped, so it adds nothing to KL and entropy
     either. If all groups are skipped, there is no optimiser step.
+  - If an environment has returns and no successes, Y is the return, scaled to 0..1 in its group.
   - A small model first clones a poor demonstrator, so that it can act but rarely succeeds.
 
     python trca.py --env webshop                   # SmolLM2-135M on a laptop, Qwen on a GPU
@@ -201,6 +202,7 @@ class Rubric:
     invalidity: dict[str, Operator]
     context: Sequence[str]  # the facts that make two decisions comparable
     budget: float = 1.0  # b, which the operators of a kind share
+    facts: Sequence[str] = ()  # those that some steps have: the others do not show them
 
     def operators(self) -> dict[str, Operator]:
         return self.evidence | self.execution | self.invalidity
@@ -249,14 +251,14 @@ def group_advantages(rewards: Sequence[float]) -> np.ndarray:
     return centred / spread
 
 
-def observe(step: Step) -> Facts:
+def observe(step: Step, names: Sequence[str] = ()) -> Facts:
     """The last observation is withheld, because it may announce the outcome or the answer."""
     text = None if step.done else "\n".join(message["content"] for message in step.messages)
-    return Facts(step.facts | {"observation": text})
+    return Facts(dict.fromkeys(names) | step.facts | {"observation": text})
 
 
-def transitions(episode: Episode) -> list[Transition]:
-    task = observe(episode.start)
+def transitions(episode: Episode, facts: Sequence[str] = ()) -> list[Transition]:
+    task = observe(episode.start, facts)
     steps: list[Transition] = []
     for turn in episode.turns:
         transition = Transition(
@@ -265,7 +267,7 @@ def transitions(episode: Episode) -> list[Transition]:
             before=steps[-1].after if steps else task,
             action=turn.action.key if turn.action else None,
             accepted=turn.step.valid and turn.action is not None,
-            after=observe(turn.step),
+            after=observe(turn.step, facts),
         )
         steps.append(transition)
     return steps
@@ -323,7 +325,7 @@ def step_advantages(values: Sequence[float], keys: Sequence[Hashable]) -> np.nda
 
 def episode_credit(episode: Episode, outcome: float, rubric: Rubric, args: Args) -> list[Credit]:
     """Each step's rewards, its return, and the context in which it was decided."""
-    steps, weights = transitions(episode), rubric.weights()
+    steps, weights = transitions(episode, rubric.facts), rubric.weights()
     hits = [judge(rubric, t) for t in steps]
     r_f, r_b = foundational(hits, weights), breakthrough(hits, weights)
     if args.advantage == "trca":
@@ -341,6 +343,13 @@ def assign_credit(group: list[Episode], rubric: Rubric, args: Args) -> list[list
     """A_E and A_S for one task's rollouts. A step's peers may be of any rollout and any turn."""
     ys = outcomes(group)
     credits = [episode_credit(e, y, rubric, args) for e, y in zip(group, ys, strict=True)]
+    # A crash escapes the penalties of later steps, so it gets no more than the worst of the rest.
+    crashed = [episode.end == "error" for episode in group]
+    proper = [
+        s.discounted for own, bad in zip(credits, crashed, strict=True) if not bad for s in own
+    ]
+    for i in np.flatnonzero(crashed):
+        credits[i] = [replace(s, discounted=min([s.discounted, *proper])) for s in credits[i]]
     steps = [step for own in credits for step in own]
     a_e = group_advantages(ys)
     a_s = step_advantages([step.discounted for step in steps], [step.context for step in steps])
@@ -694,17 +703,18 @@ def pick_rubric(envs: Environments, args: Args) -> tuple[Rubric, KeyCheck]:
     rubric = read_rubric(args.rubrics)
     tasks = (envs.splits["train"] or envs.tasks(args.eval_split))[:4]
     trials = [episode for episode in probe(envs, tasks, args.max_turns) if episode.turns]
-    for facts in (observe(trial.start).given for trial in trials):
-        if unknown := [name for name in rubric.context if name not in facts]:
-            raise UserError(f"--rubrics: CONTEXT has {unknown}, and the facts {list(facts)}")
+    steps = [step for e in trials for step in (e.start, *(turn.step for turn in e.turns))]
+    facts = sorted({name for step in steps for name in observe(step).given})
+    if trials and (unknown := [name for name in rubric.context if name not in facts]):
+        raise UserError(f"--rubrics: CONTEXT has {unknown}, and the facts {facts}")
 
     def apply(operator: Operator, episode: Episode) -> list[Any]:
-        return [operator(t) for t in transitions(episode)]
+        return [operator(t) for t in transitions(episode, facts)]
 
     readers = {f"--rubrics: {name}": partial(apply, op) for name, op in rubric.operators().items()}
     keys = KeyCheck(readers, Path(args.rubrics).read_text("utf-8", "replace"))
     keys.add(trials, conclusive=False)
-    return rubric, keys
+    return replace(rubric, facts=facts), keys
 
 
 # ---- Rollout -------------------------------------------------------------------------------------

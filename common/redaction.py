@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import asdict
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 MASK = "[redacted]"
 SECRET_WORD = re.compile(
@@ -12,21 +12,26 @@ SECRET_WORD = re.compile(
     r"|.*(token|secret|passw(or)?d|passphrase|credential)s?"
 )
 ABOUT_A_SECRET = {"file", "path", "dir", "env", "name", "type", "column", "field", "url"}
+OTHER_SENSE = re.compile(
+    r"(^|_)((primary|foreign|sort|partition|answer|question|prompt|input|output)_keys?"
+    r"|(eos|bos|pad|unk|sep|mask|stop|special)_tokens?)$"
+)
 USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
 ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^&;\s]+)")  # in a URL's query, or a DSN
 secrets: set[str] = set()  # all that `masked` has met
 
 
 def is_secret(name: str) -> bool:
-    """api_key, HF_TOKEN and clientSecret are. keyword, tokenizer and key_file are not."""
+    """api_key, HF_TOKEN and clientSecret are. tokenizer, key_file and primary_key are not."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return any(map(SECRET_WORD.fullmatch, words)) and words[-1] not in ABOUT_A_SECRET
+    named = any(map(SECRET_WORD.fullmatch, words)) and words[-1] not in ABOUT_A_SECRET
+    return named and not OTHER_SENSE.search("_".join(words))
 
 
 def hide(secret: str) -> str:
     """Also remembers the part after "user:" or "Bearer ", which a message may quote alone."""
     for form in {secret, re.split(r"[: ]", secret, maxsplit=1)[-1]} - {MASK}:
-        secrets.update({form, unquote(form)})
+        secrets.update({form, unquote(form), quote(form), quote(form, safe=""), quote_plus(form)})
     return MASK
 
 
@@ -67,7 +72,7 @@ def redact(text: str, everywhere: bool = True) -> str:
     {"key": "question"}, that word would vanish from every task.
     """
     for secret in sorted(secrets, key=len, reverse=True):
-        ordinary = len(secret) < (16 if secret.isalpha() else 8)
+        ordinary = len(secret) < (16 if secret.replace("_", "").isalpha() else 8)
         if len(secret) >= 4 and (everywhere or not ordinary):
             text = text.replace(secret, MASK)
     return text

@@ -45,7 +45,11 @@ def succeeded(episode: Episode) -> bool:
 def outcomes(group: Sequence[Episode]) -> list[float]:
     """What advantages compare, from 0 to 1: successes, or else returns scaled within the group."""
     if not any(map(by_return, group)):
-        return [float(succeeded(episode)) for episode in group]
+        wins = [float(succeeded(episode)) for episode in group]
+        if any(wins) or all(episode.end != "error" for episode in group):
+            return wins
+        # With no verdict, a return of 0 may be the best there is. It must beat a crash.
+        return [0.01 * (e.end == "done" and e.turns[-1].step.success is None) for e in group]
     returns = [round(score(episode), 9) for episode in group]  # or rounding would break a tie
     low, high = min(returns), max(returns)
     return [(value - low) / ((high - low) or 1) for value in returns]
@@ -53,46 +57,50 @@ def outcomes(group: Sequence[Episode]) -> list[float]:
 
 @dataclass
 class Rewards:
-    """How a run reads rewards. "binary" holds until an episode shows more. The rest are final."""
+    """How a run reads rewards. That changes only if an episode shows the reading to be wrong."""
 
     reading: Literal["binary", "verdict", "return"] = "binary"
     has_verdicts: bool = False
-    lowest: float | None = None  # of the returns of episodes that did not crash
+    lowest: float | None = None  # return in the first batch: fixed, so that evaluations compare
 
     def read(self, episodes: Sequence[Episode]) -> None:
         """Marks finished episodes, so that `score`, `succeeded` and `outcomes` follow the reading.
 
         A group is the episodes with one task and seed.
         """
-        proper = [episode for episode in episodes if episode.turns and "error" not in episode.extra]
-        self.decide(proper)
-        returns = [*map(score, proper), *([] if self.lowest is None else [self.lowest])]
-        self.lowest = min(returns, default=None)
+        self.decide(proper := without_errors(episodes))
+        if self.lowest is None:
+            self.lowest = min(map(score, proper), default=None)
+        for episode in proper if self.reading == "verdict" else []:
+            episode.extra.pop("baseline", None)
+            if episode.end == "done":  # an environment may give `success` only for a win
+                last = episode.turns[-1]
+                step = replace(last.step, success=bool(last.step.success))
+                episode.turns[-1] = replace(last, step=step)
         groups = defaultdict(list)
         for episode in episodes:
             groups[episode.task, episode.seed].append(episode)
-            if "error" in episode.extra:
-                # A crash must not escape the costs of going on. With no success to lose, it has
-                # to rank strictly below the rest.
-                floor = (self.lowest or 0) - 1 if self.reading == "return" else self.lowest or 0
+        for group in groups.values():
+            # A crash must not escape the costs of going on. With no success to lose, it has to
+            # rank strictly below the rest.
+            floor = min([self.lowest or 0, *map(score, without_errors(group))])
+            floor -= self.reading == "return"
+            for episode in (episode for episode in group if "error" in episode.extra):
                 episode.extra["return"] = min(score(episode), floor, 0.0)
-            elif self.reading == "verdict" and episode.end == "done":
-                last = episode.turns[-1]  # an environment may give `success` only for a win
-                step = replace(last.step, success=bool(last.step.success))
-                episode.turns[-1] = replace(last, step=step)
-        for group in groups.values() if self.reading == "return" else []:
             mean = fmean(map(score, group))
-            for episode in group:
+            for episode in group if self.reading == "return" else []:
                 episode.extra.setdefault("baseline", mean)  # a second try keeps its first group's
 
     def decide(self, episodes: Sequence[Episode]) -> None:
-        if self.reading != "binary":
-            return
         verdicts = [episode.turns[-1].step.success for episode in episodes]
         self.has_verdicts |= any(verdict is not None for verdict in verdicts)
         allowed = ((round(score(e), 9), (0, 1) if e.end == "done" else (0,)) for e in episodes)
-        graded = any(value not in values for value, values in allowed)
+        graded = self.reading != "binary" or any(value not in values for value, values in allowed)
         if any(verdicts) or (graded and self.has_verdicts):
             self.reading = "verdict"
         elif graded:
             self.reading = "return"
+
+
+def without_errors(episodes: Sequence[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if episode.turns and "error" not in episode.extra]

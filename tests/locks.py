@@ -104,4 +104,4 @@ class Stateful(Lock):
     def step(self, action):
         step = super().step(action)
         state = {"left": len(self.left)} | ({"open": True} if step.get("reward") else {})
-        return step | {"facts": {"state": state, "at": (0, 0)}}
+        return step | {"facts": {"state": state, "at": (0, 0)} | ({"key": 1} if action else {})}

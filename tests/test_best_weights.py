@@ -185,6 +185,10 @@ def test_noise_is_not_taken_for_a_collapse(curve, low, high, monkeypatch, tmp_pa
     assert low <= rollbacks(curve, monkeypatch, tmp_path) <= high
 
 
+def test_one_or_two_rows_that_flip_are_no_collapse():
+    assert not best.is_worse([[0, 1]] * 2, [[1, 1]] * 2, best.CLEAR)
+
+
 def test_a_collapse_from_no_successes_shows_in_the_valid_actions():
     able, babbling = [[0, 0.9]] * 32, [[0, 0.1]] * 32
     assert best.is_worse(babbling, able, best.CLEAR) and not best.is_worse(able, babbling, 0)

@@ -114,6 +114,19 @@ class Payload:
         return os.mkdir, ("ran",)
 
 
+def test_a_resume_lets_gymnasium_import_no_module_unasked(released, capsys):
+    as_format_1(released / "cope", env="gym", env_args='{"id": "cope.own:Coin-v0"}')
+    with pytest.raises(SystemExit, match="2"):
+        cope.main(["--resume", "--out", "cope", "--env-args", '{"win": 1}'])
+    assert "repeat the flag" in capsys.readouterr().err
+
+
+def test_gym_keeps_its_threshold_for_a_win(released):
+    as_format_1(released / "cope", env="gym", env_args='{"id": "Dice"}')
+    args = parse_args(cope.Args, cope.PRESETS, ["--resume", "--out", "cope"])
+    assert json.loads(args.env_args) == {"id": "Dice", "win": 1}
+
+
 @pytest.mark.parametrize("place", ["index", "tensor", "object"])
 def test_a_resume_runs_no_pickle(released, place, capsys):
     folder = released / "cope" / "checkpoint" / "update-2"

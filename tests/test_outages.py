@@ -64,6 +64,12 @@ def test_a_task_that_cannot_be_reset_is_not_trained_on_and_still_counts(run_on, 
     assert "its files are missing" in capsys.readouterr().out
 
 
+@one_script
+def test_a_broken_task_that_is_alone_in_its_batch_is_no_outage(run_on):
+    out = run_on("Holed", "--tasks-per-update 1 --updates 6")
+    assert sorted(row["errors"] for row in lines(out / "metrics.jsonl")[:5]) == [0, 0, 0, 0, 4]
+
+
 def test_the_warm_start_waits_too(schedule):
     def shown():
         with Environments(f"{WORLDS}:Flaky", env_args=json.dumps({"file": str(schedule)})) as envs:
@@ -80,7 +86,8 @@ def test_an_http_clients_own_error_is_an_outage():
         closed.bind(("127.0.0.1", 0))  # ours, and not listening
         urllib.request.urlopen(f"http://127.0.0.1:{closed.getsockname()[1]}")
     assert is_outage(raised.value) and not isinstance(raised.value, ConnectionError)
-    assert not any(map(is_outage, [BrokenPipeError(), TimeoutError(), ValueError()]))
+    invented_host = socket.gaierror(socket.EAI_NONAME, "not known")
+    assert not any(map(is_outage, [invented_host, BrokenPipeError(), TimeoutError(), ValueError()]))
 
 
 @one_script

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from helpers import ROOT, everything, lines, strict_json
+from helpers import ROOT, everything, lines, scripted, strict_json
 from scripts import SCRIPTS, one_script
 
 import agent_reflex
@@ -197,3 +197,35 @@ def test_each_lock_teaches_the_plain_one(weak_start, lock, tmp_path):
     assert 0.2 < start < 0.45 and truth > start + 0.2
     assert told["before"].get("success", start) == start
     assert told["after"].get("success", truth) == truth
+
+
+def test_trca_gives_a_crash_no_credit_for_escaping_later_penalties(chat):
+    group = [scripted(chat, ["nonsense"] * 4, None, reward=0) for _ in range(2)]
+    (crashed,) = group_of("Crash", [EARLY], chat)
+    *proper, (crash,) = trca.assign_credit(
+        [*group, replace(crashed, start=group[0].start)], trca.GENERIC, trca.Args()
+    )
+    assert crash.advantage < min(steps[0].advantage for steps in proper)
+    assert crash.step_advantage <= min(steps[0].step_advantage for steps in proper)
+
+
+def test_an_evaluations_crash_has_the_same_return_whatever_training_has_met(chat):
+    rewards = Rewards()
+    group_of("CostlyCrash", [WIN], chat, rewards)
+    (before,) = group_of("CostlyCrash", [EARLY], chat, rewards)
+    rewards.read([scripted(chat, ["a"], None, reward=-50)])
+    (after,) = group_of("CostlyCrash", [EARLY], chat, rewards)
+    assert score(before) == score(after) == -4
+
+
+def test_a_win_that_pays_nothing_still_beats_a_crash(chat):
+    group = [scripted(chat, ["a"], None, reward=0), *group_of("Crash", [EARLY], chat)]
+    assert outcomes(group)[0] > outcomes(group)[1]
+
+
+@one_script
+def test_a_first_verdict_that_comes_late_is_believed(run_on):
+    result = everything(run_on("LateVerdict", "--dev-tasks 8"))
+    assert result["eval"]["before"]["success"] == result["eval"]["after"]["success"] == 0
+    train = [e for e in result["episodes"] if (e["phase"], e["update"]) == ("train", 1)]
+    assert result["metrics"][0]["success"] == fmean(sum(e["rewards"]) == -3 for e in train) > 0

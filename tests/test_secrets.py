@@ -35,7 +35,13 @@ def test_a_secret_is_masked_and_then_struck_out_of_any_text(given):
 def test_other_settings_stay_as_they_are():
     given = {"max_tokens": 5, "tokenizer": "gpt2", "keyword": "red", "monkey": "x", "key_file": "a"}
     given |= {"url": "http://localhost:8000/v1?top=3", "author": "me@example.com", "api_key": ""}
+    given |= {"primary_key": "customer_id", "eos_token": "<|im_end|>"}
     assert masked(given) == given
+
+
+def test_a_secret_is_struck_out_of_a_url_that_quotes_it():
+    masked({"api_key": "Zx9+ab/CD=="})
+    assert redact("GET /?k=Zx9%2Bab%2FCD%3D%3D") == "GET /?k=[redacted]"
 
 
 def test_a_plain_word_under_a_secrets_name_stays_in_the_episodes():

@@ -150,6 +150,7 @@ def test_a_key_that_no_step_has_is_an_error(run, tmp_path, capsys, operator, key
     [
         "lambda t: not t.after.state['open']",  # only a win has it, and the model never wins
         "lambda t: t.after.state[t.action]",
+        "rises(lambda t: t.after.key)",  # only a step with an action has this fact
         "lambda t: t.after.state.get('battery')",
     ],
 )

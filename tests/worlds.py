@@ -281,3 +281,12 @@ class Watering(Coin):
 class Wordy(Coin):
     def __init__(self, size):
         super().__init__("page " * size)
+
+
+class LateVerdict(Uneven):
+    """Only a training task can be won, only a win has `success`, and it costs the most."""
+
+    def step(self, action):
+        self.payoffs = (-3, -1, -1) if self.task.startswith("train") else (-1, -1, -2)
+        step = super().step(action)
+        return step | ({"success": True} if step.get("reward") == -3 else {})

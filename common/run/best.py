@@ -16,7 +16,9 @@ from . import checkpoint
 from .folder import Folder
 
 Rows = list[list[float]]  # for each task, its outcome and its share of valid actions
-Trial = Callable[[int], Rows]  # of the policy as it is. Each round has other tasks or seeds
+Trial = Callable[
+    [int], Rows
+]  # of the policy as it is. A round has other tasks or seeds, or no rows
 # In standard errors. One check is noisy, and the best of several is flattered. So a drop only
 # raises a suspicion, which both sets of weights then have to confirm on fresh rounds.
 SUSPECT, CLEAR, FRESH_ROUNDS = 1.5, 2.5, (1, 2, 3)
@@ -32,6 +34,7 @@ def is_worse(rows: Rows, others: Rows, errors: float) -> bool:
     drops = np.asarray(others) - np.asarray(rows)
     drop = drops.mean(axis=0)
     clear = drop > errors * drops.std(axis=0) / math.sqrt(len(drops)) + 1e-9
+    clear[0] &= (drops[:, 0] > 0).sum() >= 3  # one or two rows have no spread to go by
     return bool(clear[0] or (drop[0] >= 0 and clear[1] and drop[1] > 0.25))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..redaction import MASK
+from ..redaction import MASK, masked_json
 
 KNOWN_MAKERS = ("gymnasium:make", "gem:make")
 
@@ -60,14 +60,24 @@ def refuse_stored_code(saved: dict[str, Any], given: Any) -> None:
         keywords = dict(json.loads(saved["env_args"]))
     except (ValueError, TypeError):
         raise UserError(f"cannot resume: {folder / 'args.json'} is damaged") from None
-    make = str(keywords.get("make", KNOWN_MAKERS[0]))
-    any_function = saved["env"] == "gym" and ".py:" not in make and make not in KNOWN_MAKERS
-    suspect = {name: is_inside(saved.get(name) or "") for name in ("env", "rubrics")}
-    suspect["env_args"] = any_function or "docker_args" in keywords
-    suspect["env_args"] |= any(map(is_inside, strings(keywords)))
-    for name in filter(suspect.get, suspect):
-        if getattr(given, name) in (None, "", "{}"):
-            raise UserError(
-                f"--resume runs no code on a folder's word, and this one's args.json asks for "
-                f"--{name.replace('_', '-')} {saved[name]}. If you trust that, repeat the flag."
-            )
+    try:
+        repeated = dict(json.loads(given.env_args))
+    except (ValueError, TypeError, RecursionError):
+        repeated = {}
+    suspect = {name for name, value in keywords.items() if any(map(is_inside, strings(value)))}
+    suspect |= {"docker_args"} & keywords.keys()
+    if saved["env"] == "gym":
+        make = str(keywords.get("make", KNOWN_MAKERS[0]))
+        suspect |= set() if ".py:" in make or make in KNOWN_MAKERS else {"make"}
+        if make == KNOWN_MAKERS[0] and ":" in str(keywords.get("id")):  # as in "module:Name-v0"
+            suspect.add("id")
+    unconfirmed = {
+        name: is_inside(saved.get(name) or "") and not getattr(given, name)
+        for name in ("env", "rubrics")
+    } | {"env_args": bool(suspect - repeated.keys())}
+    for name in filter(unconfirmed.get, unconfirmed):
+        shown = masked_json(saved[name]) if name == "env_args" else saved[name]
+        raise UserError(
+            f"--resume runs no code on a folder's word, and this one's args.json asks for "
+            f"--{name.replace('_', '-')} {shown}. If you trust that, repeat the flag."
+        )
