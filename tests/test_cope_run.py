@@ -199,7 +199,10 @@ def test_without_a_compiler_there_is_one_notice_and_the_run_goes_on(flags, tmp_p
         ("--env webshop --env-args {pages}", "--env-args must be a JSON object"),
         ('--env webshop --env-args {"page":1}', "webshop takes data, pages"),
         ('--env webshop --env-args {"pages":"html"}', "compact or original"),
-        (f'--env {WORLDS}:Faulty --env-args {{"fault":"raise","every":1}}', "the grader is confused"),
+        (
+            f'--env {WORLDS}:Faulty --env-args {{"fault":"raise","every":1}}',
+            "the grader is confused",
+        ),
         ("--model ./no/such/folder", "cannot load --model ./no/such/folder"),
         (f"--model {ROOT / 'docs'}", "--model tiny"),
         ("--temperature 0", "--temperature must be a number above 0"),

@@ -54,7 +54,8 @@ def test_a_script_imports_common_once_and_no_other_script(script):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_four_updates_equal_two_and_a_resume(script, model_folder, tmp_path, lora):
+def test_four_updates_equal_two_and_a_resume(script, model_folder, tmp_path, lora, monkeypatch):
+    monkeypatch.setattr("common.run.checkpoint.FILE_ELEMENTS", 5000)  # so there are several files
     more = ["--lora-rank", "4", *script.other_way.split()] if lora else []
     flags, whole, parts = [*script.flags, *more], tmp_path / "whole", tmp_path / "parts"
     flags += ["--model", model_folder("llama"), "--dev-tasks", "8"]

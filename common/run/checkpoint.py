@@ -21,6 +21,8 @@ from ..errors import UserError, summary
 from ..model.policy import Policy
 from .migrations import Format1Reader
 
+FILE_ELEMENTS = 2**25  # the writer builds a file in memory, twice over, so files are kept small
+
 
 def optimizer_state(policy: Policy, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     unused = not optimizer.state
@@ -54,10 +56,22 @@ def failing_as(problem: str) -> Iterator[None]:
         raise UserError(f"{problem} ({summary(cause)})") from failure
 
 
+def sizes(state: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    """Each tensor's name in a checkpoint, and its number of elements."""
+    for name, value in state.items():
+        if isinstance(value, dict):
+            yield from sizes(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value.numel()
+
+
 def save(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer | None) -> None:
-    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    state, files, total = contents(policy, optimizer), {}, 0
+    for name, size in sizes(state):
+        files[name], total = 1 + total // FILE_ELEMENTS, total + size
+    writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     with failing_as(f"cannot write {folder}"):
-        dcp.save(contents(policy, optimizer), storage_writer=writer, no_dist=ranks.count() == 1)
+        dcp.save(state, storage_writer=writer, no_dist=ranks.count() == 1)
 
 
 def load(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer | None) -> None:
