@@ -123,7 +123,6 @@ EXPERIMENTS = {
         5,
         variants(f"cope.py --model tiny --eval-split dev {UNFILTERED}", REDUCTIONS),
     ),
-    "cope-smol-default": Experiment(1, {"CoPE": "cope.py"}),
     "cope-webshop": Experiment(
         2,
         variants("cope.py --data {data}/webshop --eval-split dev", COPE),
