@@ -28,7 +28,8 @@ Where we depart from the paper (docs/cope.md has more):
     entropy either. If all groups are skipped, there is no optimiser step.
   - A small model first clones an imperfect demonstrator, and is taught the forecast's format with
     it. Untaught, L_AF is mostly a formatting loss, and its gradient drowns the policy's.
-  - If an environment has returns and no successes, Y is the return, and S those above its mean.
+  - If an environment has returns and no successes, Y is the return, and S is the episodes
+    above their group's mean.
   - The tiny preset leaves refused actions out of forecasts, as the authors' code does.
 
     python cope.py --env webshop                # SmolLM2-135M on a laptop, Qwen on a GPU
@@ -286,7 +287,8 @@ def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Ar
     --reduction token_mean makes both losses means over an episode's tokens, like the authors'
     code. --reduction mixed does that to L_GRPO alone, which weakens it against L_AF.
     """
-    advantages, wins = group_advantages(outcomes(group)), [succeeded(e) for e in group]
+    advantages = group_advantages(outcomes(group))  # Y: 1 for a success, 0 for a failure or a crash
+    wins = [succeeded(episode) for episode in group]  # S
     weights = aux_weights(wins, success_filter=args.success_filter, group_norm=args.group_norm)
     targets = []
     for i, (episode, advantage, weight) in enumerate(zip(group, advantages, weights, strict=True)):
@@ -668,12 +670,13 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     sampler = load_sampler(policy, chat.stop_ids, args)  # while Adam's state is still empty
     run.begin(start, policy, chat, optimizer)  # restores a checkpoint
     sampler.sync(policy)
-    play = run.guarded(partial(rollout, envs, sampler, chat, args))
+    play = run.guarded(partial(rollout, envs, sampler, chat, args))  # retries outages
 
     if not run.has_evaluated("before"):
         run.evaluated("before", *evaluate(play, held_out, args))
     if args.eval_only:
         return
+    # Now and then, the run plays some dev tasks, and keeps the weights that do best.
     run.watch(envs, sampler, partial(play, group_size=1, temperature=args.temperature))
     for update in run.updates(args.updates):
         tasks = draw_tasks(pool, update=update, count=args.tasks_per_update, seed=args.seed)
@@ -692,7 +695,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
                 run.show(
                     update, group, [mark(t, chat) for t in build_targets(group, 1, chat, args)]
                 )
-    run.conclude(partial(evaluate, play, held_out, args))
+    run.conclude(partial(evaluate, play, held_out, args))  # saves model/, and evaluates it
 
 
 @plain_errors()

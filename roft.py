@@ -698,7 +698,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     )
     sampler = load_sampler(policy, chat.stop_ids, args)  # while Adam's state is still empty
     run.begin(start, policy, chat, optimizer)  # restores a checkpoint
-    play = run.guarded(partial(rollout, envs, sampler, chat, args))
+    play = run.guarded(partial(rollout, envs, sampler, chat, args))  # retries outages
 
     if not run.has_evaluated("before"):
         run.evaluated("before", *evaluate(play, held_out, args))
@@ -709,6 +709,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
         run.keep(saved := [{"instruction": instruction, "zone": zone}])
     pool = saved[0]["zone"] or pool
 
+    # Now and then, the run plays some dev tasks, and keeps the weights that do best.
     run.watch(envs, sampler, partial(play, group_size=1, temperature=args.temperature))
     for update in run.updates(args.updates):
         tasks = draw_tasks(pool, update=update, count=args.tasks_per_update, seed=args.seed)
@@ -739,7 +740,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
                 f"short for --collapse-tokens {args.collapse_tokens}, or none was kept.",
                 collapsed=True,
             )
-    run.conclude(partial(evaluate, play, held_out, args))
+    run.conclude(partial(evaluate, play, held_out, args))  # saves model/, and evaluates it
 
 
 @plain_errors()

@@ -202,7 +202,7 @@ class Rubric:
     invalidity: dict[str, Operator]
     context: Sequence[str]  # the facts that make two decisions comparable
     budget: float = 1.0  # b, which the operators of a kind share
-    facts: Sequence[str] = ()  # those that some steps have: the others do not show them
+    facts: Sequence[str] = ()  # the names of all facts: a step that lacks one gets None for it
 
     def operators(self) -> dict[str, Operator]:
         return self.evidence | self.execution | self.invalidity
@@ -341,7 +341,7 @@ def episode_credit(episode: Episode, outcome: float, rubric: Rubric, args: Args)
 
 def assign_credit(group: list[Episode], rubric: Rubric, args: Args) -> list[list[Credit]]:
     """A_E and A_S for one task's rollouts. A step's peers may be of any rollout and any turn."""
-    ys = outcomes(group)
+    ys = outcomes(group)  # Y: 1 for a success, 0 for a failure or a crash
     credits = [episode_credit(e, y, rubric, args) for e, y in zip(group, ys, strict=True)]
     # A crash escapes the penalties of later steps, so it gets no more than the worst of the rest.
     crashed = [episode.end == "error" for episode in group]
@@ -1030,7 +1030,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
     sampler = load_sampler(policy, chat.stop_ids, args)  # while Adam's state is still empty
     run.begin(start, policy, chat, optimizer)  # restores a checkpoint
     sampler.sync(policy)
-    play = run.guarded(partial(rollout, envs, sampler, chat, args))
+    play = run.guarded(partial(rollout, envs, sampler, chat, args))  # retries outages
 
     if not run.has_evaluated("before"):
         result, episodes = evaluate(play, held_out, args)
@@ -1038,6 +1038,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
         run.evaluated("before", result, episodes)
     if args.eval_only:
         return
+    # Now and then, the run plays some dev tasks, and keeps the weights that do best.
     run.watch(envs, sampler, partial(play, group_size=1, temperature=args.temperature))
     for update in run.updates(args.updates):
         tasks = draw_tasks(pool, update=update, count=args.tasks_per_update, seed=args.seed)
@@ -1056,7 +1057,7 @@ def train(args: Args, envs: Environments, run: Run) -> None:
         for group, own in zip(groups, credits, strict=True):
             if run.wants_group():
                 run.show(update, group, marks(group, own, chat, args))
-    run.conclude(partial(evaluate, play, held_out, args))
+    run.conclude(partial(evaluate, play, held_out, args))  # saves model/, and evaluates it
 
 
 @plain_errors()
