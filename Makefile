@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# Prints the version, or fails if it is too old.
+VERSION = import sys; v = "%d.%d" % sys.version_info[:2]; \
+	print(v) if sys.version_info >= (3, 11) else \
+	sys.exit("error: this is Python %s, and 3.11 or later is needed. Try: make PYTHON=python3.11 $(MAKECMDGOALS)" % v)
 
 .PHONY: run test
 
@@ -10,7 +14,12 @@ run: .venv/installed
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
+# An existing .venv is kept if it works, unless PYTHON names another version.
 .venv/installed: requirements.txt
-	$(PYTHON) -m venv .venv
+	@have=$$($(BIN)/python -c 'import pip; $(VERSION)' 2>/dev/null); \
+	if [ -z "$$have" ] || [ "$(origin PYTHON)" != file ]; then \
+		want=$$($(PYTHON) -c '$(VERSION)') || exit 1; \
+		[ "$$have" = "$$want" ] || { echo "Making .venv with Python $$want"; $(PYTHON) -m venv --clear .venv; }; \
+	fi
 	$(BIN)/python -m pip install -r requirements.txt
 	touch $@
