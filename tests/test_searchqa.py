@@ -5,6 +5,8 @@ import random
 import re
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -12,8 +14,9 @@ from helpers import demonstrator, played, say, saying
 from scripts import SCRIPTS
 
 import trca
-from common import Environments, UserError
+from common import Environments, Move, UserError
 from common.envs.searchqa import SearchQA, files
+from common.envs.searchqa.engines import Retriever
 from common.envs.searchqa.questions import is_correct
 
 PASSAGES = [
@@ -240,20 +243,28 @@ def test_no_corpus_and_too_large_a_corpus_point_to_the_retriever(tmp_path):
 
 @pytest.fixture
 def server():
-    """Answers with `server.reply`, and keeps its requests."""
+    """Keeps its requests. It answers with `server.reply`, or else with PASSAGES for each query."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             server.login = self.path, self.headers["Authorization"]
+            server.at_once.append(server.busy.locked())
+            with server.busy:
+                time.sleep(server.delay)
+            hits = [
+                [{"document": row, "score": 1.0} for row in server.passages(query)]
+                for query in server.requests[-1]["queries"]
+            ]
             self.send_response(server.status)
             self.end_headers()
-            self.wfile.write(json.dumps(server.reply).encode())
+            self.wfile.write(json.dumps(server.reply or {"result": hits}).encode())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.status = [], 200
         server.url = f"http://127.0.0.1:{server.server_port}/retrieve"
-        server.reply = {"result": [[{"document": row, "score": 1.0} for row in PASSAGES]]}
+        server.reply, server.passages = None, lambda query: PASSAGES
+        server.busy, server.at_once, server.delay = threading.Lock(), [], 0
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -274,6 +285,26 @@ def test_a_retriever_gets_the_query_as_text_and_its_page_is_bm25s(tmp_path, serv
     )
 
 
+def test_a_turns_searches_are_one_request_and_each_episode_gets_its_own_result(tmp_path, server):
+    server.passages = lambda query: [{"contents": f"About\n{query}"}]
+    data, env_args = write(tmp_path, {"test.jsonl": questions(1)}), {"retriever": server.url}
+    texts = [f"<search>word {i % 30}</search>" for i in range(62)] + ["<answer>x</answer>", "?"]
+    with Environments("searchqa", data=data, env_args=json.dumps(env_args)) as envs:
+        episodes = envs.start(envs.tasks("test")[:1] * 64, range(64))
+        server.requests.clear()
+        envs.step([Move(episode, text) for episode, text in zip(episodes, texts, strict=True)])
+    assert [r["queries"] for r in server.requests] == [[f"word {i}" for i in range(30)]]
+    for i, episode in enumerate(episodes[:62]):
+        assert f") word {i % 30}<" in episode.turns[0].step.messages[0]["content"]
+
+
+def test_the_clients_of_several_ranks_take_turns(server):
+    clients, server.delay = [Retriever(server.url) for _ in range(4)], 0.05  # each has its own lock
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda client: client.prefetch(["a", "b"], 1), clients))
+    assert server.at_once == [False] * 8
+
+
 def test_a_retriever_that_is_down_or_another_service_is_named_at_the_start(tmp_path, server):
     data = write(tmp_path, {"test.jsonl": questions(1)})
     with socket.socket() as deaf, pytest.raises(UserError, match="retriever at .* failed.*Start"):
@@ -287,9 +318,10 @@ def test_a_retriever_that_is_down_or_another_service_is_named_at_the_start(tmp_p
 def test_a_retriever_that_fails_later_is_an_outage_and_not_a_wrong_answer(tmp_path, server):
     data, env_args = write(tmp_path, {"test.jsonl": questions(1)}), {"retriever": server.url}
     with Environments("searchqa", data=data, env_args=json.dumps(env_args)) as envs:
-        (episode,) = envs.start(envs.tasks("test"), [0])
-        server.status = 500
-        say(envs, [episode], ["<search>Bern</search>"])
+        episode, other = envs.start(envs.tasks("test") * 2, [0, 1])
+        server.status, server.requests = 500, []
+        say(envs, [episode, other], ["<search>Bern</search>", "<answer>Aare</answer>"])
+    assert other.end == "done" and len(server.requests) == 1
     assert episode.end == "outage" and "HTTP Error 500" in episode.extra["error"]
 
 

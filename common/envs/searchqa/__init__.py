@@ -8,6 +8,7 @@ from pathlib import Path
 from ...errors import UserError
 from ...records import Action, Step
 from ..parsing import find_action
+from .engines import Retriever
 from .files import Files
 from .generated import Generated
 from .questions import Passage, is_correct
@@ -66,6 +67,13 @@ class SearchQA:
         if found := find_action(ACTION, text):
             return Action(key=f"{found[1]} {' '.join(found[2].split())}".strip(), span=found.span())
         return None
+
+    def prefetch_turn(self, replies: list[str]) -> None:
+        """Send the searches of all episodes to a retriever as one batch, as Search-R1 does."""
+        if isinstance(self.engine, Retriever):  # All instances share it.
+            actions = (action.key.partition(" ") for action in map(self.parse, replies) if action)
+            queries = [content for tool, _, content in actions if tool == "search" and content]
+            self.engine.prefetch(queries, self.top_k)
 
     def step(self, action: Action | None) -> Step:
         tool, _, content = (action.key if action else "").partition(" ")
