@@ -4,7 +4,7 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
-from .errors import UserError, printable
+from .errors import UserError, printable, summary
 
 RETRIES, SECONDS = 4, 300  # for the client, which waits longer before each retry
 
@@ -75,8 +75,8 @@ class Endpoint:
             }
         except openai.APITimeoutError:
             problem = f"gave no answer in {SECONDS} s"
-        except openai.APIConnectionError:
-            problem = "cannot be reached"
+        except openai.APIConnectionError as error:  # its cause may be a certificate, or a name
+            problem = f"cannot be reached ({without_key(summary(error.__cause__ or error))})"
         except openai.APIStatusError as error:
             status = error.status_code
             said = error.body.get("message") if isinstance(error.body, dict) else error.body

@@ -10,7 +10,7 @@ from scripts import SCRIPTS
 
 import agent_reflex as ar
 from common import StagedRun, UserError, load_chat, noise, warm_start
-from common.other_models import ask_local, ask_server
+from common.other_models import ask_local, ask_server, json_answers
 from common.skill_cards import read_cards
 
 KEY = "sk-0123456789-never-saved"
@@ -273,6 +273,20 @@ def test_a_servers_trouble_is_named(server, answer, message):
     server.answer = lambda question: answer
     with pytest.raises(UserError, match=message):
         ask_server("sage", server.url)(["?"])
+
+
+def test_a_spent_quota_and_a_cut_answer_are_named_and_no_retry_is_claimed(server, monkeypatch):
+    monkeypatch.setattr("common.endpoint.RETRIES", 0)
+    server.answer = lambda question: (429, json.dumps({"error": {"message": "Out of credit."}}))
+    with pytest.raises(UserError, match="Out of credit") as refused:
+        ask_server("sage", server.url)(["?"])
+    assert len(server.asked) == 1 and not re.search("retr|tries|again", str(refused.value))
+    cut = {"choices": [{"message": {"content": '{"why": "Bec'}, "finish_reason": "length"}]}
+    server.answer = lambda question: (200, json.dumps(cut))
+    with pytest.raises(UserError, match="cut at the length limit"):
+        json_answers(
+            ask_server("sage", server.url), "sage", lambda _, make, *key: make(), dict, ["?"]
+        )
 
 
 def test_a_brief_rate_limit_is_waited_out(server):

@@ -112,6 +112,9 @@ def test_passing_trouble_is_retried(play, server, trouble):
     assert play("--tasks", 6) == expected
 
 
+CUT = json.dumps({"choices": [{"message": {"content": None}, "finish_reason": "length"}]})
+
+
 @pytest.mark.parametrize(
     ("trouble", "message"),
     [
@@ -120,6 +123,7 @@ def test_passing_trouble_is_retried(play, server, trouble):
         ((400, "too rude"), "(400): too rude"),
         ((200, "<html>"), "no chat completion"),
         ("", "an empty reply 3 times"),
+        ((200, CUT), '(finish_reason "length"). Raise --max-reply-tokens'),
     ],
 )
 def test_lasting_trouble_loses_no_finished_episode(
@@ -144,7 +148,8 @@ def test_a_server_that_is_down_leaves_no_folder(play, server, tmp_path, capsys, 
     monkeypatch.setattr("common.endpoint.RETRIES", 0)
     server.shutdown()
     server.server_close()
-    assert "cannot be reached" in refusal(capsys, play) and not (tmp_path / "play").exists()
+    said = refusal(capsys, play)
+    assert "cannot be reached" in said and "refused" in said and not (tmp_path / "play").exists()
 
 
 def test_a_key_that_the_server_repeats_is_not_stored(play, server, tmp_path):
