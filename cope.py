@@ -77,6 +77,7 @@ class Args(RunArgs):
     tasks_per_update: Count = 16  # groups per iteration
     group_size: Count = 8  # G: rollouts per task
     minibatches: Count = 2  # optimizer steps per iteration, at most
+    episodes_at_once: int = 0  # parallel episodes in evaluation; 0 takes as many as in training
     clip: Positive = 0.2  # rho is clipped to 1 - clip .. 1 + clip
     kl_coef: float = 0.001  # c_kl, for the KL to the starting policy; 0 skips that model
     entropy_coef: float = 0.001  # c_ent, for the entropy bonus
@@ -258,15 +259,14 @@ def rollout(
     tasks: list[str],
     seeds: list[int],
     group_size: int = 1,
-    greedy: bool = False,
+    last_greedy: bool = False,  # for evaluation: each group's last episode has temperature 0
 ) -> list[list[Episode]]:
     """Play `group_size` episodes of each task in parallel, one turn at a time."""
     # A group shares one environment seed, so its episodes differ only in the sampled tokens.
     slots = share([(i, member) for i in range(len(tasks)) for member in range(group_size)])
     episodes = envs.start([tasks[i] for i, _ in slots], [seeds[i] for i, _ in slots])
-    temperature = 0.0 if greedy else args.temperature
     for t in range(args.max_turns):
-        active, prompts, reply_seeds = [], [], []
+        active, prompts, reply_seeds, temperatures = [], [], [], []
         for episode, (_, member) in zip(episodes, slots, strict=True):
             if episode.end is not None:
                 continue
@@ -277,8 +277,9 @@ def rollout(
             active.append(episode)
             prompts.append(prompt)
             reply_seeds.append(stable_seed(episode.seed, member, t))
+            temperatures.append(0 if last_greedy and member == group_size - 1 else args.temperature)
         replies = agent.sampler.sample(
-            prompts, seeds=reply_seeds, temperature=temperature, max_tokens=args.max_reply_tokens
+            prompts, seeds=reply_seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
         )
         turns = zip(active, prompts, replies, strict=True)
         envs.step([Move(e, agent.chat.decode(reply.ids), ids, reply) for e, ids, reply in turns])
@@ -289,10 +290,11 @@ def rollout(
 
 def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, Any], list[Episode]]:
     """Play each held-out task sampled, and greedily: less randomness alone is no gain there."""
-    sampled, greedy, size = [], [], args.tasks_per_update * args.group_size
-    for tasks, seeds in eval_batches(envs.tasks(args.eval_split), size, args):
-        sampled += [e for (e,) in rollout(agent, envs, args, tasks, seeds)]
-        greedy += [e for (e,) in rollout(agent, envs, args, tasks, seeds, greedy=True)]
+    pairs, size = [], args.episodes_at_once or args.tasks_per_update * args.group_size
+    for tasks, seeds in eval_batches(envs.tasks(args.eval_split), max(size // 2, 1), args):
+        # Played as a group, the two episodes share their tokens until their replies differ.
+        pairs += rollout(agent, envs, args, tasks, seeds, group_size=2, last_greedy=True)
+    sampled, greedy = map(list, zip(*pairs, strict=True))
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
 
@@ -442,7 +444,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "updates": 100, "tasks_per_update": 8,
         "lora_rank": 32, "lr": 2e-5, "max_reply_tokens": 128, "max_context": 4096,
-        "micro_batch_tokens": 4096, "warm_start": 100,
+        "warm_start": 100,
     },
     "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.

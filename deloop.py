@@ -529,13 +529,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "memory": "ledger", "history_tokens": 0,
         "max_turns": 12, "max_reply_tokens": 128, "mine_pairs": 2000, "lr": 5e-5, "beta": 5.0,
-        "micro_batch_tokens": 4096, "warm_start": 100, "warm_lr": 2e-4, "after_changes": False,
+        "max_context": 8192, "warm_start": 100, "warm_lr": 2e-4, "after_changes": False,
     },
     "paper": {"model": "Qwen/Qwen3-8B", "activation_checkpointing": True},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
     "alfworld": {"max_turns": 25},
-    "none": REAL_LOGS,
-    "--logs": REAL_LOGS | {"env": "none"},
+    "none": REAL_LOGS, "--logs": REAL_LOGS | {"env": "none"},
+    "gpu none": {"max_context": Args.max_context}, "gpu --logs": {"max_context": Args.max_context},
 }  # fmt: skip
 
 

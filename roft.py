@@ -285,15 +285,14 @@ def rollout(
     tasks: list[str],
     seeds: list[int],
     group_size: int = 1,
-    greedy: bool = False,
+    last_greedy: bool = False,  # for evaluation: each group's last episode has temperature 0
 ) -> list[list[Episode]]:
     """Play `group_size` episodes of each task in parallel, one turn at a time."""
     # A group shares one environment seed, so its episodes differ only in the sampled tokens.
     slots = share([(i, member) for i in range(len(tasks)) for member in range(group_size)])
     episodes = envs.start([tasks[i] for i, _ in slots], [seeds[i] for i, _ in slots])
-    temperature = 0.0 if greedy else args.temperature
     for t in range(args.max_turns):
-        active, prompts, reply_seeds = [], [], []
+        active, prompts, reply_seeds, temperatures = [], [], [], []
         for episode, (_, member) in zip(episodes, slots, strict=True):
             if episode.end is not None:
                 continue
@@ -304,8 +303,9 @@ def rollout(
             active.append(episode)
             prompts.append(prompt)
             reply_seeds.append(stable_seed(episode.seed, member, t))
+            temperatures.append(0 if last_greedy and member == group_size - 1 else args.temperature)
         replies = agent.sampler.sample(
-            prompts, seeds=reply_seeds, temperature=temperature, max_tokens=args.max_reply_tokens
+            prompts, seeds=reply_seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
         )
         turns = zip(active, prompts, replies, strict=True)
         envs.step([Move(e, agent.chat.decode(reply.ids), ids, reply) for e, ids, reply in turns])
@@ -338,10 +338,11 @@ def learning_zone(agent: Agent, envs: Environments, run: Run, args: Args) -> lis
 def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, Any], list[Episode]]:
     """Play each held-out task sampled, and greedily: less randomness alone is no gain there."""
     held_out = [task for task in envs.tasks(args.eval_split) if task != args.task]
-    sampled, greedy = [], []
-    for tasks, seeds in eval_batches(held_out, args.episodes_at_once, args):
-        sampled += [e for (e,) in rollout(agent, envs, args, tasks, seeds)]
-        greedy += [e for (e,) in rollout(agent, envs, args, tasks, seeds, greedy=True)]
+    pairs = []
+    for tasks, seeds in eval_batches(held_out, max(args.episodes_at_once // 2, 1), args):
+        # Played as a group, the two episodes share their tokens until their replies differ.
+        pairs += rollout(agent, envs, args, tasks, seeds, group_size=2, last_greedy=True)
+    sampled, greedy = map(list, zip(*pairs, strict=True))
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
 
@@ -484,7 +485,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "lora_rank": 32, "lr": 2e-5, "max_turns": 12,
         "max_reply_tokens": 256, "max_retrospection_tokens": 512, "max_context": 8192,
-        "collapse_tokens": 30, "screen": 0, "micro_batch_tokens": 4096, "warm_start": 20,
+        "collapse_tokens": 30, "screen": 0, "warm_start": 20,
     },
     "paper": {"model": "Qwen/Qwen3.5-4B", "activation_checkpointing": True},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.

@@ -29,7 +29,7 @@ def documented_fields(cls: type[RunArgs]) -> dict[str, tuple[str, str]]:
 
 def value_form(hint: Any) -> dict[str, Any]:
     """Return the argparse options that show what a flag takes."""
-    if hint is bool:
+    if hint in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction}
     if get_origin(hint) is Literal:
         return {"choices": get_args(hint)}
@@ -51,7 +51,8 @@ def print_help(args: RunArgs) -> None:
     hints, paper, generic = get_type_hints(cls), cls(), documented_fields(RunArgs)
     groups: dict[str, Any] = {}
     for name, (group, comment) in documented_fields(cls).items():
-        values = f"default: {shown(now[name])}"
+        is_auto = now[name] is None and hints[name] == bool | None
+        values = f"default: {'auto' if is_auto else shown(now[name])}"
         if (group, comment) != generic.get(name) and getattr(args, name) != getattr(paper, name):
             values += f"; paper: {shown(getattr(paper, name))}"
         if group not in groups:

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import common.model.policy
 from common import Policy
-from common.model import flash, flash_cache, network
+from common.model import flash, flash_cache, memory, network
 from common.model.torch_sampler import TorchSampler
 from common.model.tree import merge, tree_attention
 
@@ -98,8 +98,11 @@ def play(sampler, model, seed):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
-@pytest.mark.parametrize("growth", [1, 1024])
-def test_sampled_logprobs_match_plain_forwards(gpu, model_folder, monkeypatch, name, growth):
+@pytest.mark.parametrize(("growth", "pass_tokens"), [(1, 2048), (1024, 2048), (8, 5)])
+def test_sampled_logprobs_match_plain_forwards(
+    gpu, model_folder, monkeypatch, name, growth, pass_tokens
+):
+    monkeypatch.setattr(memory, "PREFILL_TOKENS", pass_tokens)
     monkeypatch.setattr(flash_cache, "GROWTH", growth)
     policy = Policy(model_folder(name), device=gpu, dtype="bfloat16")
     sampler, model = TorchSampler(policy, STOPS), plain_model(model_folder(name))

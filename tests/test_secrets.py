@@ -67,7 +67,9 @@ def test_a_key_is_nowhere_and_a_resume_takes_it_again(script, run_on, capsys, mo
 @one_script
 def test_the_tracker_gets_no_key_not_even_in_the_command_line(run_on, monkeypatch):
     sent, wandb = [], ModuleType("wandb")
-    tracker = SimpleNamespace(log=lambda *_, **__: None, summary={}, finish=lambda **_: None)
+    tracker = SimpleNamespace(
+        id="a", log=lambda *_, **__: None, summary={}, finish=lambda **_: None
+    )
     wandb.init = lambda **given: sent.append([given, list(sys.argv)]) or tracker
     wandb.__spec__ = pytest.__spec__
     monkeypatch.setitem(sys.modules, "wandb", wandb)

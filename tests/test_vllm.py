@@ -110,6 +110,11 @@ def test_replies_follow_their_seeds_and_our_stop_tokens(pair):
     assert sample(sampler, []) == []
 
 
+def test_each_prompt_can_have_its_own_temperature(pair):
+    greedy, sampled, mixed = (sample(pair[1], temperature=t) for t in (0, 0.7, [0, 0.7] * 4))
+    assert [r.ids for r in mixed] == [(greedy, sampled)[i % 2][i].ids for i in range(8)]
+
+
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 def test_asleep_the_engine_gives_its_memory_back(pair):
     _, sampler = pair

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from .flash import flash, offsets
-from .kv import PrefixCache, fresh_places
+from .kv import Pass, PrefixCache, run_passes
 from .network import Network
-from .tree import merge
+from .tree import Attend, merge
 
 GROWTH = 1024  # tokens
 
@@ -54,33 +54,44 @@ class FlashCache(PrefixCache):
         order = sorted(range(count), key=prompts.__getitem__)
         prompts, self.live = [prompts[i] for i in order], np.argsort(order).tolist()
         held, sources = zip(*self.lookup(prompts), strict=True)
-        tree, kept = merge(prompts, skip=held), max(held)
-        length = max(map(len, prompts)) + room
+        length, kept = max(map(len, prompts)) + room, max(held)
         if count > self.shape[0] or length > self.shape[1]:
             self.shape, self.step = (count, length + -length % GROWTH), None
-        rows, columns, nodes = fresh_places(tree, held).to(device)
-        source_rows = torch.tensor(sources, device=device)
-        branches = dict(tree.branches)  # A duplicate of the previous prompt has no branch.
-        counts = [branches.get(row, 0) for row in range(count)]
-        starts = offsets(counts, device), offsets([self.shape[1]] * count, device)
-        used = torch.tensor([len(p) for p in prompts], dtype=torch.int32, device=device)
+        source_rows, moved = torch.tensor(sources, device=device), set()
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            q, k, v = (x[0].transpose(0, 1).bfloat16() for x in (query, key, value))
-            old = self.layers.get(layer, [])
-            if not old or old[0].shape[:2] != self.shape:
-                self.layers[layer] = [x.new_zeros(*self.shape, *x.shape[1:]) for x in (k, v)]
-            for i, (store, new) in enumerate(zip(self.layers[layer], (k, v), strict=True)):
-                if kept:
-                    store[:count, :kept] = old[i][source_rows, :kept]
-                store[rows, columns] = new[nodes]
-            k, v = (store.flatten(0, 1) for store in self.layers[layer])
-            out = flash(q, k, v, starts, (max(2, *counts), length), scale, used)
-            return out.transpose(0, 1)[None]
+        def stores(layer: int, key: Tensor) -> list[Tensor]:
+            """In the first pass, give each row its cached prefix, in place if the shape allows."""
+            if layer not in moved:
+                moved.add(layer)
+                old = self.layers.get(layer, [])
+                if not old or old[0].shape[:2] != self.shape:
+                    self.layers[layer] = [key.new_zeros(*self.shape, *key.shape[1:]) for _ in "kv"]
+                for store, before in zip(self.layers[layer], old, strict=False):
+                    store[:count, :kept] = before[source_rows, :kept]
+            return self.layers[layer]
 
-        states = self.network.backbone([tree.tokens], [tree.positions], attend=attend)[0]
+        def attention(now: Pass) -> Attend:
+            rows, columns, nodes = now.places
+            counts, ends = [0] * count, [1] * count  # A row can have no tokens in this pass.
+            for row, size, end in now.pieces:
+                counts[row], ends[row] = size, end
+            starts = offsets(counts, device), offsets([self.shape[1]] * count, device)
+            used = torch.tensor(ends, dtype=torch.int32, device=device)
+
+            def attend(
+                layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+            ) -> Tensor:
+                q, k, v = (x[0].transpose(0, 1).bfloat16() for x in (query, key, value))
+                for store, new in zip(stores(layer, k), (k, v), strict=True):
+                    store[rows, columns] = new[nodes]
+                k, v = (store.flatten(0, 1) for store in self.layers[layer])
+                out = flash(q, k, v, starts, (max(2, *counts), length), scale, used)
+                return out.transpose(0, 1)[None]
+
+            return attend
+
         self.rows = [list(prompt) for prompt in prompts]
-        return states[[int(tree.paths[row][-1]) for row in self.live]]
+        return run_passes(self.network, merge(prompts, skip=held), held, attention)[self.live]
 
     def keep(self, order: list[int]) -> None:
         self.live = [self.live[i] for i in order]

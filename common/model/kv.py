@@ -1,7 +1,10 @@
 """Two KV caches for the sampler. Both return the hidden state for the next token, [B, d]."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,17 +12,40 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
+from . import memory
 from .network import Network
-from .tree import Tree, common_prefix, fused_attention, merge
+from .tree import Attend, Tree, common_prefix, fused_attention, merge
 
 
-def fresh_places(tree: Tree, held: Sequence[int]) -> Tensor:
-    """Return [3, n]: the row, column and tree node of each token that is not yet cached."""
+class Pass(NamedTuple):
+    """A slice of a tree's tokens. Those before it are already in the cache."""
+
+    places: Tensor  # [3, n]: the row and column of each new cache entry, and its token's index
+    pieces: list[tuple[int, int, int]]  # in order: a row, its new tokens, and its length after them
+
+
+def run_passes(
+    network: Network, tree: Tree, held: Sequence[int], attention: Callable[[Pass], Attend]
+) -> Tensor:
+    """Compute a tree in passes of limited size, and return the last state of each sequence."""
     fresh = [
         (np.full(len(path) - start, row), np.arange(start, len(path)), path[start:])
         for row, (path, start) in enumerate(zip(tree.paths, held, strict=True))
     ]
-    return torch.from_numpy(np.concatenate(fresh, axis=1))
+    places, lasts = np.concatenate(fresh, axis=1), np.array([path[-1] for path in tree.paths])
+    count = math.ceil(len(tree.tokens) / memory.PREFILL_TOKENS)
+    states = []
+    for start, stop in pairwise(len(tree.tokens) * i // count for i in range(count + 1)):
+        own = places[:, (start <= places[2]) & (places[2] < stop)] - [[0], [0], [start]]
+        pieces = []
+        for row, size in tree.branches:
+            first, end = max(lasts[row] + 1 - size, start), min(lasts[row] + 1, stop)
+            if first < end:
+                pieces.append((row, int(end - first), tree.positions[end - 1] + 1))
+        attend = attention(Pass(torch.from_numpy(own).to(network.device), pieces))
+        hidden = network.backbone([tree.tokens[start:stop]], [tree.positions[start:stop]], attend)
+        states.append(hidden[0, [i - start for i in np.unique(lasts) if start <= i < stop]])
+    return torch.cat(states)[np.unique(lasts, return_inverse=True)[1].tolist()]
 
 
 class PrefixCache:
@@ -45,45 +71,52 @@ class PrefixCache:
     def prefill(self, prompts: list[list[int]], room: int) -> Tensor:
         device, dtype = self.network.device, self.network.dtype
         held, sources = zip(*self.lookup(prompts), strict=True)
-        tree = merge(prompts, skip=held)
         length, kept = max(map(len, prompts)) + room, max(held)
-        rows, columns, nodes = fresh_places(tree, held).to(device)
         source_rows = torch.tensor(sources, device=device)
-        masks = [  # causal, for the last `count` tokens of a prompt
-            torch.full((count, len(prompts[row])), -torch.inf, dtype=dtype, device=device).triu(
-                len(prompts[row]) - count + 1
-            )
-            for row, count in tree.branches
-        ]
+        old, self.layers = self.layers, {}
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            stores = []
-            for i, new in enumerate((key, value)):  # [1, H_kv, nodes, d]
-                store = new.new_zeros(len(prompts), new.size(1), length, new.size(3), dtype=dtype)
-                if kept:
-                    store[:, :, :kept] = self.layers[layer][i][source_rows, :, :kept]
-                store[rows, :, columns] = new[0].transpose(0, 1).to(dtype)[nodes]
-                stores.append(store)
-            self.layers[layer] = stores
-            queries = query.to(dtype).split([count for _, count in tree.branches], dim=2)
-            out = []
-            for (row, _), q, mask in zip(tree.branches, queries, masks, strict=True):
-                k, v = (store[row, None, :, : mask.size(1)] for store in stores)
-                out.append(fused_attention(q, k, v, mask, scale))
-            return torch.cat(out, dim=2)
+        def attention(now: Pass) -> Attend:
+            rows, columns, nodes = now.places
+            masks = [  # causal, for the last `count` of `end` tokens
+                torch.full((count, end), -torch.inf, dtype=dtype, device=device).triu(
+                    end - count + 1
+                )
+                for _, count, end in now.pieces
+            ]
 
-        states = self.network.backbone([tree.tokens], [tree.positions], attend=attend)[0]
+            def attend(
+                layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+            ) -> Tensor:
+                if layer not in self.layers:
+                    shape = len(prompts), key.size(1), length, key.size(3)
+                    self.layers[layer] = [key.new_zeros(shape, dtype=dtype) for _ in "kv"]
+                    for store, before in zip(self.layers[layer], old.pop(layer, []), strict=False):
+                        torch.index_select(
+                            before[:, :, :kept], 0, source_rows, out=store[:, :, :kept]
+                        )
+                for store, new in zip(self.layers[layer], (key, value), strict=True):
+                    store[rows, :, columns] = new[0].transpose(0, 1).to(dtype)[nodes]
+                queries = query.to(dtype).split([count for _, count, _ in now.pieces], dim=2)
+                out = []
+                for (row, _, end), q, mask in zip(now.pieces, queries, masks, strict=True):
+                    k, v = (store[row, None, :, :end] for store in self.layers[layer])
+                    out.append(fused_attention(q, k, v, mask, scale))
+                return torch.cat(out, dim=2)
+
+            return attend
+
         self.rows = [list(prompt) for prompt in prompts]
-        return states[[int(path[-1]) for path in tree.paths]]
+        return run_passes(self.network, merge(prompts, skip=held), held, attention)
 
     def keep(self, order: list[int]) -> None:
         """Move row `order[i]` to live row i. Finished rows stay after them, for the next call."""
         moves = [(i, row) for i, row in enumerate(order) if i != row]
         if moves:
             holes, movers = map(list, zip(*moves, strict=True))
+            length = max(len(self.rows[row]) for row in holes + movers)
             for stores in self.layers.values():
                 for store in stores:
-                    store[holes + movers] = store[movers + holes]
+                    store[holes + movers, :, :length] = store[movers + holes, :, :length]
             for hole, mover in moves:
                 self.rows[hole], self.rows[mover] = self.rows[mover], self.rows[hole]
 

@@ -15,7 +15,9 @@ def layers(model: nn.Module) -> list[Any]:
 
 
 def compiled(eager: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    fused = torch.compile(eager, dynamic=True)
+    # Just below 1, the backward pass recomputes norms and gates, but no matmul.
+    saving = torch._functorch.config.patch(activation_memory_budget=0.99)
+    fused = saving(torch.compile(eager, dynamic=True))
 
     def forward(states: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # [B, T, d]
         # Decoding is bound by reading the weights, so a separate graph for it would gain little.
@@ -30,7 +32,19 @@ def compile_layers(model: nn.Module) -> None:
         layer.forward = compiled(layer.forward)
 
 
-def checkpoint_activations(model: nn.Module) -> None:
-    """Checkpoint each layer. transformers' switch needs training mode, which enables dropout."""
+def checkpointed(plain: Callable[..., Tensor], wanted: Callable[[int], bool]) -> Any:
+    def forward(states: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # [B, T, d]
+        if wanted(states.size(0) * states.size(1)):
+            return checkpoint(partial(plain, **kwargs), states, *args, use_reentrant=False)
+        return plain(states, *args, **kwargs)
+
+    return forward
+
+
+def checkpoint_activations(model: nn.Module, wanted: Callable[[int], bool]) -> None:
+    """Checkpoint each layer in a pass for which `wanted(tokens)` holds.
+
+    transformers' own switch needs training mode, which enables dropout.
+    """
     for layer in layers(model):
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = checkpointed(layer.forward, wanted)

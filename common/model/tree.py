@@ -112,9 +112,19 @@ def matmul_attention(
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
-    if query.is_cuda:  # With a mask, GQA would select a kernel that stores all the scores.
-        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
-    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    """Avoid `enable_gqa`. With a mask, a GPU would store all scores, and a CPU idle its threads."""
+    kv_heads, group = key.size(1), query.size(1) // key.size(1)
+    if query.is_cpu:  # a batch of KV heads, with no copy
+        query = query[0].unflatten(0, (kv_heads, group))
+        key, value = (x[0, :, None].expand(-1, group, -1, -1) for x in (key, value))
+    else:
+        key, value = (x.repeat_interleave(group, 1) for x in (key, value))
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).flatten(0, 1)[None]
+
+
+def query_block(device: torch.device, longest: int) -> int:
+    """A larger block wastes more work on masked keys, but from 192 a CPU's kernel is faster."""
+    return 1024 if device.type != "cpu" else 128 if longest < 384 else 192
 
 
 def tree_attention(tree: Tree, device: torch.device, dtype: torch.dtype) -> Attend:
@@ -123,7 +133,7 @@ def tree_attention(tree: Tree, device: torch.device, dtype: torch.dtype) -> Atte
     last = np.arange(size)  # depth first: j is an ancestor of i exactly if j <= i <= last[j]
     for i, _ in tree.branches:
         last[tree.paths[i]] = tree.paths[i][-1]
-    block = 128 if device.type == "cpu" else 1024  # Trade wasted work against call count.
+    block = query_block(device, max(map(len, tree.paths)))
     kernel = (
         matmul_attention if (device.type, dtype) == ("cpu", torch.bfloat16) else fused_attention
     )

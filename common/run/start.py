@@ -55,6 +55,8 @@ def prepare(run: "Run", envs: Environments | None, plays: bool, options: dict[st
     if envs:
         for split in ["train"] * (plays and not args.eval_only) + [args.eval_split]:
             envs.tasks(split)  # refuses an empty split before a model loads
+    if args.track and ranks.rank() == 0:
+        run.tracker = tracking.start(run.folder.path.name, public_settings(args), run.state)
     use_compiler(args.compile, args.device)
     if not os.path.isdir(run.state.get("start", "")):
         run.state["start"] = warm_start.starting_model(args, envs, note=run.note, **options)
@@ -69,6 +71,9 @@ def load_agent(run: "Run", reference: bool) -> Agent:
     positions = getattr(policy.model.config, "max_position_embeddings", args.max_context)
     if positions < args.max_context:
         run.warn(f"--max-context {args.max_context} is past the model's {positions}")
+    print(f"Memory: {policy.plan.describe(args.micro_batch_tokens, args.max_context)}")
+    if not args.eval_only:
+        run.warn(*policy.plan.shortfall(args.micro_batch_tokens, args.max_context))
     frozen = policy.reference() if reference else None  # before vLLM takes the free memory
     sampler: Any = None
     if run.envs:
@@ -77,8 +82,7 @@ def load_agent(run: "Run", reference: bool) -> Agent:
     if "eval" in state:
         run.folder.open(args, run.data)
         write_json(run.folder.path / "eval.json", state["eval"])  # "after" is out of date
+        run.folder.commit()  # so that the next resume finds a W&B run that this one has opened
     protocol = {"split": args.eval_split, "temperature": args.temperature}
     state.setdefault("eval", {"data": run.data, **protocol})
-    if args.track and ranks.rank() == 0:
-        run.tracker = tracking.start(run.folder.path.name, public_settings(args))
     return Agent(policy, run.chat, sampler, frozen)

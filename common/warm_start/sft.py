@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
+from ..agent import Output
 from ..model.policy import Policy
 from ..ranks import gather
 from ..records import Sample
 from .muon import Float32Muon, on_whole_matrices
+
+MAX_LOGITS = 2**26  # numbers at a time
 
 
 def copy_drill(rng: random.Random, words: Sequence[int]) -> list[Sample]:
@@ -24,6 +28,19 @@ def copy_drill(rng: random.Random, words: Sequence[int]) -> list[Sample]:
         samples.append(Sample(prompt_ids=[*ids, cue], ids=rest))
         ids += [cue, *rest]
     return samples
+
+
+def nll_backward(output: Output, labels: Tensor, tokens: int) -> float:
+    """Backpropagate the summed NLL / `tokens`. Logged replies can be long, so do it in chunks."""
+    hidden, total = output.hidden.detach().requires_grad_(), 0.0
+    size = max(MAX_LOGITS // len(output.head), 1)
+    for start in range(0, max(len(labels), 1), size):
+        logits = output._replace(hidden=hidden[start : start + size]).logits()
+        loss = F.cross_entropy(logits, labels[start : start + size], reduction="sum") / tokens
+        loss.backward()
+        total += loss.item()
+    output.hidden.backward(hidden.grad)
+    return total
 
 
 def sft(
@@ -55,8 +72,6 @@ def sft(
         for batch in policy.batches(samples, max_tokens=args.micro_batch_tokens):
             ids = [i for sample in batch for i in sample.ids]
             labels = torch.tensor(ids, dtype=torch.long, device=policy.device)
-            loss = F.cross_entropy(policy(batch).logits(), labels, reduction="sum") / tokens
-            loss.backward()
-            total += loss.item()
+            total += nll_backward(policy(batch), labels, tokens)
         policy.step(*optimizers, max_norm=1.0)
         progress.set_postfix(loss=f"{sum(gather([total])):.3f}", refresh=False)
