@@ -1,6 +1,6 @@
 """Our speed and memory, as ratios within one run. docs/performance.md has the method and figures.
 
-pip install trl==1.20.0
+pip install trl==1.20.0 liger-kernel==0.8.7
 python benchmarks/speed.py --json speed.json
 """
 
@@ -125,16 +125,26 @@ def mining_part(args: cope.Args, rounds: int) -> Results:
 
 
 def loss_part(args: cope.Args, rounds: int) -> Results:
-    loss.fused(args)()  # compiles
-    figures = alternate(loss.contenders(args), rounds, args.device)
+    contenders = loss.contenders(args)
+    for contender in contenders.values():
+        contender()()  # compiles, or on a GPU picks its kernels
+    figures = alternate(contenders, rounds, args.device)
     fused, eager = figures["fused"], figures["eager"]
-    if not math.isclose(fused["loss"], eager["loss"], rel_tol=1e-3):
-        raise UserError(f"the fused loss is {fused['loss']} and the eager one {eager['loss']}")
-    return figures, {
+    for name in figures.keys() - {"matmuls"}:
+        if not math.isclose(figures[name]["loss"], eager["loss"], rel_tol=1e-3):
+            raise UserError(
+                f"{name}'s loss is {figures[name]['loss']}, and eager's {eager['loss']}"
+            )
+    ratios = {
         "loss": figures["matmuls"]["seconds"] / fused["seconds"],
+        "loss_one_chunk": figures["matmuls"]["seconds"] / figures["fused_whole"]["seconds"],
         "loss_eager": eager["seconds"] / fused["seconds"],
         "loss_memory": fused["extra_gb"] / eager["extra_gb"],
     }
+    if "liger" in figures:
+        name = "loss_liger" if find_spec("cutlass") else "loss_liger_without_cutlass"
+        ratios[name] = figures["liger"]["seconds"] / fused["seconds"]
+    return figures, ratios
 
 
 def scaling_part(args: cope.Args, rounds: int) -> Results:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
+from helpers import relative_error
 
 import cope
 import deloop
@@ -50,6 +51,19 @@ def test_the_work_is_counted_in_distinct_tokens(args):
 def test_the_fused_and_the_eager_loss_are_the_same_loss(args, monkeypatch):
     monkeypatch.setattr(loss, "VOCABULARY", 500)
     assert loss.fused(args)()["loss"] == pytest.approx(loss.eager(args)()["loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs Liger")
+def test_every_contender_for_the_loss_finds_the_same_gradient(args, device, monkeypatch):
+    monkeypatch.setattr(loss, "VOCABULARY", 512)
+    args, inputs, made = replace(args, device=device, entropy_coef=0.5), loss.inputs, []
+    monkeypatch.setattr(loss, "inputs", lambda args: made.append(inputs(args)) or made[-1])
+    for contender in (loss.eager, loss.fused, loss.fused_whole, loss.liger):
+        contender(args)()
+    for output, _ in made[1:]:
+        assert relative_error(output.hidden.grad, made[0][0].hidden.grad) < 1e-3
+        assert relative_error(output.head.grad, made[0][0].head.grad) < 1e-3
 
 
 @needs_trl

@@ -1,6 +1,8 @@
-"""The fused loss alone, against its three matrix products and against plain autograd."""
+"""The fused loss alone, against its three matrix products, plain autograd and Liger."""
 
 from functools import partial
+from importlib.util import find_spec
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -61,5 +63,30 @@ def eager(args: cope.Args) -> Work:
     return work
 
 
+def fused_whole(args: cope.Args) -> Work:
+    """With a single chunk: what the chunks' smaller memory costs in time."""
+    return patch.object(cope, "CHUNK", TOKENS)(fused(args))
+
+
+def liger(args: cope.Args) -> Work:
+    """Liger's fused linear cross-entropy with entropy, feeding our `token_loss`."""
+    from liger_kernel.ops import fused_linear_scaled_cross_entropy as ops
+
+    if not find_spec("cutlass"):  # Its Hopper kernel needs that. So take what an A100 gets.
+        ops._load_sm90_function = lambda: ops._FusedLinearPPOFallbackFunction
+    kernel, (output, token) = ops.LigerFusedLinearScaledCrossEntropyFunction, inputs(args)
+
+    def work() -> dict[str, float]:
+        head = output.head.to(output.hidden.dtype)
+        options = {"return_entropy": True, "accum_dtype": torch.float32}
+        nll, entropy = kernel.apply(output.hidden, head, token["id"], args.temperature, **options)
+        loss, _ = cope.token_loss(-nll, entropy, token, args)
+        loss.backward()
+        return {"loss": loss.item()}
+
+    return work
+
+
 def contenders(args: cope.Args) -> dict[str, Contender]:
-    return {contender.__name__: partial(contender, args) for contender in (matmuls, fused, eager)}
+    chosen = [matmuls, fused, fused_whole, eager, *[liger] * bool(find_spec("liger_kernel"))]
+    return {contender.__name__: partial(contender, args) for contender in chosen}
