@@ -452,13 +452,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "searchqa": {"max_turns": 4},
     "laptop webshop": {  # tuned for the shortest run that learns the built-in shop
         "warm_start": 60, "warm_lr": 3e-4, "warm_skill": 0.6, "episodes_at_once": 100,
-        "updates": 11, "minibatches": 2, "lr": 3e-5,
+        "updates": 11, "minibatches": 2, "lr": 3e-5, "grad_ratio_every": 20, "save_every": 6,
         "kl_coef": 0.0,  # saves a model and its pass: so short a run stays near its start anyway
     },
     "webshop --data": {"warm_skill": 0.85},
     "laptop webshop --data": {
         "max_context": 1280, "micro_batch_tokens": 1536, "episodes_at_once": 0,
-        "updates": 14, "minibatches": 1, "lr": 5e-5,
+        "updates": 14, "minibatches": 1, "lr": 5e-5, "grad_ratio_every": 10, "save_every": 4,
         "max_turns": 6,  # with turns to spare, a weak policy learns to stall
     },
 }  # fmt: skip

@@ -34,6 +34,7 @@ from benchmarks.speed_parts.scaling import scaling
 from common import UserError, plain_errors
 from common.hardware import pick_device, pick_dtype
 from common.model.loading import use_compiler
+from common.model.memory import keep_freed_memory
 from common.run.provenance import provenance
 
 Part = Literal["loss", "scaling", "step", "dpo", "sft", "mining"]
@@ -223,6 +224,7 @@ def main(
     }
     transformers.logging.disable_progress_bar()
     use_compiler(True, device)
+    keep_freed_memory(device)  # as a script does. TRL gets it too
     report: dict[str, Any] = {"ratios": {}, "figures": {}, **provenance()}
     report |= {"model": model, "device": device, "dtype": settled}
     report |= {"rounds": rounds, "micro_batch_tokens": {}}

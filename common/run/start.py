@@ -10,6 +10,7 @@ from ..envs.pool import Environments
 from ..errors import UserError, printable
 from ..model.chat import Chat
 from ..model.loading import load_chat, use_compiler
+from ..model.memory import keep_freed_memory
 from ..model.policy import Policy
 from ..model.sampler import load_sampler
 from ..redaction import public_settings, redact
@@ -58,6 +59,7 @@ def prepare(run: "Run", envs: Environments | None, plays: bool, options: dict[st
     if args.track and ranks.rank() == 0:
         run.tracker = tracking.start(run.folder.path.name, public_settings(args), run.state)
     use_compiler(args.compile, args.device)
+    keep_freed_memory(args.device)
     if not os.path.isdir(run.state.get("start", "")):
         run.state["start"] = warm_start.starting_model(args, envs, note=run.note, **options)
     return load_chat(run.state["start"], bool(envs and envs.any_call_form))
