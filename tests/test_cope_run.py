@@ -264,7 +264,8 @@ def test_real_webshop_brings_settings_that_a_flag_still_beats():
 
     real, built_in = parse("--data shop"), parse("")
     assert (real.warm_start, real.warm_skill, real.max_context) == (60, 0.85, 1280)
-    assert (built_in.warm_start, built_in.warm_skill, built_in.max_context) == (120, 0.4, 4096)
+    assert (built_in.warm_start, built_in.warm_skill, built_in.max_context) == (60, 0.6, 4096)
+    assert (real.updates, real.minibatches, real.lr, real.episodes_at_once) == (14, 1, 5e-5, 0)
     assert parse("--data shop --warm-start 7").warm_start == 7
     assert parse("--data shop --preset paper").warm_start == 0
     assert parse("--data shop --model tiny").warm_lr == parse("--model tiny").warm_lr

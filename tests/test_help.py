@@ -30,7 +30,7 @@ def test_the_papers_group_is_first_and_every_flag_is_described(script, capsys):
 @one_script
 def test_defaults_are_those_of_this_command(script, capsys):
     laptop, tiny = (help_of(script, capsys, "--device", "cpu", *f) for f in ([], ["--model=tiny"]))
-    assert "(default: 12; paper: 200)" in entry(laptop, "--updates")
+    assert "(default: 11; paper: 200)" in entry(laptop, "--updates")
     assert "(default: 40; paper: 200)" in entry(tiny, "--updates")
     assert "SmolLM2" in entry(laptop, "--model") and "default: torch" in entry(laptop, "--sampler")
 

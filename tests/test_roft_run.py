@@ -160,7 +160,8 @@ def test_a_mode_says_who_attempts_and_who_writes(run, sampled, model_folder, mod
     run("--mode", mode)
     last = max(i for i, call in enumerate(sampled) if call[0] == 0.9)
     start = plain_model(model_folder("llama"))
-    is_start = [largest_gap(start, p, r, t) < 1e-4 for t, p, r in sampled[last - 1 : last + 2]]
+    calls = zip((1.0, 0.9, 1.0), sampled[last - 1 : last + 2], strict=True)
+    is_start = [largest_gap(start, p, r, t) < 1e-4 for t, (_, p, r) in calls]
     assert is_start == [*frozen, False]  # an attempt, its retrospections, the last evaluation
 
 

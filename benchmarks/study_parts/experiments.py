@@ -26,6 +26,10 @@ def variants(command: str, flags: dict[str, str]) -> dict[str, str]:
 
 COPE = {"CoPE": "", "GRPO": "--aux none"}
 MIXED = "--reduction mixed"  # The stored runs with this flag used this loss reduction.
+LONG_START = (  # a longer run than the laptop preset's on the built-in shop
+    "--warm-start 120 --warm-lr 2e-4 --warm-skill 0.4 --updates 12 --minibatches 1 --lr 5e-5 "
+    "--kl-coef 0.001"
+)
 UNFILTERED = "--no-invalid-filter"  # as in the paper. The tiny preset turns the filter on
 COPE_TINY = {
     "CoPE": UNFILTERED,
@@ -94,7 +98,7 @@ EXPERIMENTS = {
         by="noise",
     ),
     "deloop-tiny": Experiment(2, {"DeLoop": "deloop.py --model tiny"}, **LOOPS),
-    "cope-smol": Experiment(3, variants(f"cope.py {MIXED}", COPE)),
+    "cope-smol": Experiment(3, variants(f"cope.py {MIXED} {LONG_START}", COPE)),
     "trca-smol": Experiment(
         3,
         variants("trca.py", TRCA),
