@@ -106,9 +106,10 @@ def matmul_floor(args: cope.Args, work: Figures) -> Work:
     """The linear layers alone, on distinct tokens, timed on one micro-batch and scaled up."""
     policy = Policy.from_args(args.model, args)
     head, *layers = (m.detach().to(policy.dtype) for m in (policy.head(), *policy.matrices()))
+    rows = args.micro_batch_tokens or policy.plan.micro_batch_tokens
 
     def floor() -> Figures:
-        seconds = work["tokens"] * bare_products(layers, args.micro_batch_tokens)
+        seconds = work["tokens"] * bare_products(layers, rows)
         return {"seconds": seconds + work["sampled"] * bare_products([head], int(work["sampled"]))}
 
     return floor
