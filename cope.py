@@ -294,7 +294,7 @@ def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, An
     for tasks, seeds in eval_batches(envs.tasks(args.eval_split), max(size // 2, 1), args):
         # Played as a group, the two episodes share their tokens until their replies differ.
         pairs += rollout(agent, envs, args, tasks, seeds, group_size=2, last_greedy=True)
-    sampled, greedy = map(list, zip(*pairs, strict=True))
+    sampled, greedy = [first for first, _ in pairs], [last for _, last in pairs]
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
 
@@ -450,15 +450,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
     "alfworld": {"max_turns": 20},
     "searchqa": {"max_turns": 4},
-    "laptop webshop": {  # tuned for the shortest run that learns the built-in shop
+    "laptop webshop built-in": {  # without --data: a short run, tuned on dev tasks
         "warm_start": 60, "warm_lr": 3e-4, "warm_skill": 0.6, "episodes_at_once": 100,
         "updates": 11, "minibatches": 2, "lr": 3e-5, "grad_ratio_every": 20, "save_every": 6,
         "kl_coef": 0.0,  # saves a model and its pass: so short a run stays near its start anyway
     },
     "webshop --data": {"warm_skill": 0.85},
     "laptop webshop --data": {
-        "max_context": 1280, "micro_batch_tokens": 1536, "episodes_at_once": 0,
-        "updates": 14, "minibatches": 1, "lr": 5e-5, "grad_ratio_every": 10, "save_every": 4,
+        "warm_start": 60, "warm_lr": 3e-4, "max_context": 1280, "micro_batch_tokens": 1536,
+        "updates": 14, "kl_coef": 0.0,
         "max_turns": 6,  # with turns to spare, a weak policy learns to stall
     },
 }  # fmt: skip

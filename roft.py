@@ -342,7 +342,7 @@ def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, An
     for tasks, seeds in eval_batches(held_out, max(args.episodes_at_once // 2, 1), args):
         # Played as a group, the two episodes share their tokens until their replies differ.
         pairs += rollout(agent, envs, args, tasks, seeds, group_size=2, last_greedy=True)
-    sampled, greedy = map(list, zip(*pairs, strict=True))
+    sampled, greedy = [first for first, _ in pairs], [last for _, last in pairs]
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
 

@@ -200,7 +200,7 @@ def test_the_sampler_stays_within_its_budget_where_one_batch_would_not(model_fol
     ("flags", "plan"),
     [
         ("", "16,384 tokens, without activation checkpointing."),
-        ("--memory-gb 0.035", "1,024 tokens, without activation checkpointing, which only an"),
+        ("--memory-gb 0.035", "1,024 tokens, without activation checkpointing. An episode of over"),
         ("--memory-gb 0.035 --micro-batch-tokens 9000", "9,000 tokens, with activation"),
         ("--memory-gb 0.035 --no-activation-checkpointing", "without activation checkpointing."),
         ("--activation-checkpointing", "16,384 tokens, with activation checkpointing."),
