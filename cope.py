@@ -32,7 +32,6 @@ Differences from the paper (docs/cope.md has the full list):
 Shapes: N trained tokens in a micro-batch, n in a chunk, d hidden size, V vocabulary size.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -68,6 +67,7 @@ class Args(RunArgs):
     success_filter: bool = True  # forecast only successful episodes
     group_norm: bool = True  # divide by the number of forecast episodes in the group
     invalid_filter: bool = False  # leave actions that the environment rejected out of forecasts
+    forecast_per: Literal["line", "turn"] = "line"  # an action a line, or a turn for tool calls
     reduction: Literal["paper", "token_mean", "mixed"] = "paper"  # ablations: see token_mean
     teach_forecast: bool = True  # add forecast examples to the warm start, for every --aux
     grad_ratio_every: int = 10  # log aux_grad_ratio every this many updates; 0 disables it
@@ -89,7 +89,7 @@ class Args(RunArgs):
 
 # ---- The method ----------------------------------------------------------------------------------
 
-FORECAST_PROMPT = "Forecast your next {n} actions, one per line."
+FORECAST_PROMPT = "Forecast your next {n} actions, one per {per}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,15 +148,19 @@ def action_chunk(episode: Episode, t: int, horizon: int, invalid_filter: bool) -
 def forecast_targets(episode: Episode, weight: float, chat: Chat, args: Args) -> list[Target]:
     """Eq. 5: at each turn, predict the action chunk. It is a sum, so each token has `weight`."""
     # Always ask for K + 1 actions: asking for fewer would leak when the episode ends.
-    instruction = {"role": "user", "content": FORECAST_PROMPT.format(n=args.horizon + 1)}
+    instruction = FORECAST_PROMPT.format(n=args.horizon + 1, per=args.forecast_per)
     targets = []
     for t, turn in enumerate(episode.turns):
-        if not (chunk := action_chunk(episode, t, args.horizon, args.invalid_filter)):
-            continue
+        chunk = action_chunk(episode, t, args.horizon, args.invalid_filter)
+        roles = {m["role"] for u in episode.turns[t : t + len(chunk)] for m in u.step.messages}
+        if not chunk or (args.forecast_per == "turn" and "tool" not in roles):
+            continue  # B.2: forecasts of talk alone would teach the agent to stop calling tools
         # h_t is the earlier turns, and then the observation that turn t was shown.
-        prompt = chat.prompt(episode.history(t), [*turn.shown, instruction])
-        ids = chat.encode_reply("\n".join(chunk))  # end-of-turn is the paper's terminal token
-        targets.append(Target(kind="forecast", turn=t, prompt_ids=prompt, ids=ids, weight=weight))
+        history, new = episode.history(t), [*turn.shown, {"role": "user", "content": instruction}]
+        for reply in chunk if args.forecast_per == "turn" else ["\n".join(chunk)]:
+            h, ids = chat.prompt(history, new), chat.encode_reply(reply)  # ends with end-of-turn
+            targets.append(Target(kind="forecast", turn=t, prompt_ids=h, ids=ids, weight=weight))
+            history, new = h + ids, [{"role": "user", "content": "Next."}]
     return targets
 
 
@@ -235,8 +239,8 @@ def train(agent: Agent, envs: Environments, run: Run, args: Args) -> None:
                 continue
 
             # 3. Take one optimizer step on L.
-            if not steps:
-                metrics |= aux_grad_ratio(targets, agent, update, args)  # a diagnostic
+            if not steps:  # a diagnostic
+                metrics |= forecast_report.grad_ratio(accumulate, targets, agent, update, args)
             step = accumulate(targets, agent, args)
             step["grad_norm"] = agent.policy.step(optimizer, max_norm=args.max_grad_norm)
             steps.append(step)
@@ -282,7 +286,7 @@ def rollout(
             prompts, seeds=reply_seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
         )
         turns = zip(active, prompts, replies, strict=True)
-        envs.step([Move(e, agent.chat.decode(reply.ids), ids, reply) for e, ids, reply in turns])
+        envs.step([Move(e, agent.chat.reply_text(r.ids), prompt, r) for e, prompt, r in turns])
     agent.sampler.release()
     episodes = gather(envs.finish(episodes))  # under torchrun, each rank has played its share
     return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
@@ -293,7 +297,7 @@ def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, An
     pairs, size = [], args.episodes_at_once or args.tasks_per_update * args.group_size
     for tasks, seeds in eval_batches(envs.tasks(args.eval_split), max(size // 2, 1), args):
         # Played as a group, the two episodes share their tokens until their replies differ.
-        pairs += rollout(agent, envs, args, tasks, seeds, group_size=2, last_greedy=True)
+        pairs += rollout(agent, envs, args.for_evaluation(), tasks, seeds, 2, last_greedy=True)
     sampled, greedy = [first for first, _ in pairs], [last for _, last in pairs]
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
@@ -387,7 +391,7 @@ def accumulate(targets: list[Target], agent: Agent, args: Args) -> dict[str, flo
     return metrics | {"aux_nll": metrics["aux_nll"] / max(1, metrics["aux_tokens"])}
 
 
-# ---- Baselines and diagnostics: not needed to understand CoPE ------------------------------------
+# ---- Baselines and ablations: not needed to understand CoPE --------------------------------------
 
 
 def sft_targets(episode: Episode, weight: float) -> list[Target]:
@@ -415,19 +419,6 @@ def token_mean(targets: list[Target], weight: float) -> list[Target]:
     return [replace(target, weight=weight / tokens) for target in targets]
 
 
-def aux_grad_ratio(targets: list[Target], agent: Agent, update: int, args: Args) -> dict[str, Any]:
-    """|grad lambda L_aux| / |grad of the rest|. Far above 1, the auxiliary loss dominates."""
-    due = args.grad_ratio_every > 0 and (update - 1) % args.grad_ratio_every == 0
-    if not due or args.aux == "none" or not any(target.advantage for target in targets):
-        return {}
-    norms = []
-    for aux in (True, False):
-        accumulate([t for t in targets if (t.kind != "policy") == aux], agent, args)
-        norms.append(agent.policy.gradient_norm())
-        agent.policy.zero_grad()
-    return {"aux_grad_ratio": norms[0] / norms[1] if norms[1] else math.inf}
-
-
 # ---- Presets, warm start and main ----------------------------------------------------------------
 
 SMALL = {"minibatches": 1, "max_turns": 8, "max_reply_tokens": 48, "max_context": 4096}
@@ -450,6 +441,20 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
     "alfworld": {"max_turns": 20},
     "searchqa": {"max_turns": 4},
+    "tau2": {"forecast_per": "turn"},
+    "paper webshop": {"env_args": '{"thought": true, "pages": "original"}'},  # Tables 9 to 11
+    "paper alfworld": {
+        "updates": 100, "minibatches": 8, "eval_max_turns": 30,
+        "env_args": '{"thought": true, "test": "valid_train"}',
+    },
+    "paper scienceworld": {
+        "updates": 300, "max_turns": 20, "eval_max_turns": 30, "env_args": '{"thought": true, '
+        '"simplifications": "", "without": "5-1 5-2 9-1 9-2 9-3 10-1 10-2"}',
+    },
+    "paper tau2": {
+        "updates": 50, "max_turns": 50, "max_reply_tokens": 1024, "max_context": 24576,
+        "env_args": '{"domain": "retail+airline+telecom", "user_temperature": 0.7, "max_calls": 1}',
+    },
     "laptop webshop built-in": {  # without --data: a short run, tuned on dev tasks
         "warm_start": 60, "warm_lr": 3e-4, "warm_skill": 0.6, "episodes_at_once": 100,
         "updates": 11, "minibatches": 2, "lr": 3e-5, "grad_ratio_every": 20, "save_every": 6,
@@ -478,7 +483,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_loss(partial(token_loss, args=args), token_columns([], 1, "cpu"), args.compile)
     run = Run(args, f"CoPE, --aux {args.aux}", forecast_report.REPORT)
     with run, Environments.from_args(args) as envs:
-        words = [FORECAST_PROMPT.format(n=k + 1) for k in HORIZONS]
+        words = [FORECAST_PROMPT.format(n=k + 1, per="line") for k in HORIZONS]
         run.warm_start(
             envs, vocabulary=words, extra=format_example if args.teach_forecast else None
         )

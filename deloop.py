@@ -49,7 +49,7 @@ from common import (
     Action, Agent, Call, Chat, Columns, Count, Environments, Episode, Fraction, Log, Move, Output,
     Pair, Positive, Reply, Run, RunArgs, Sample, Step, Turn, check_loss, draw_batch, encode_pair,
     eval_batches, gather, guarded_rollout, loop_report, pair_data, parse_args, plain_errors,
-    resolve_hardware, share, stable_seed,
+    resolve_hardware, share, stable_seed, without_thinking,
 )  # fmt: skip
 
 __all__ = [
@@ -329,11 +329,12 @@ def rollout(
             due = [i for i, memory in memories.items() if memory != memory_of(episodes[i])]
             requests = {i: summary_prompt(episodes[i], chat) for i in due}
             for i, reply in sample(requests, "summary", t).items():
-                memories[i] = replace(memories[i], note=SUMMARY.format(chat.decode(reply.ids)))
+                summary = without_thinking(chat.reply_text(reply.ids))
+                memories[i] = replace(memories[i], note=SUMMARY.format(summary))
         active = [i for i in memories if episodes[i].end is None]
         prompts = {i: build_prompt(episodes[i], memories[i], chat) for i in active}
         moves = [
-            Move(episodes[i], chat.decode(reply.ids), prompts[i], reply, asdict(memories[i]))
+            Move(episodes[i], chat.reply_text(reply.ids), prompts[i], reply, asdict(memories[i]))
             for i, reply in sample(prompts, "reply", t).items()
         ]
         envs.step(moves, intercept=refuse_repeat if blocker else None)
@@ -343,7 +344,7 @@ def rollout(
 
 def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, Any], list[Episode]]:
     """Play each held-out task sampled, and greedily: less randomness alone is no gain there."""
-    sampled, greedy = [], []
+    sampled, greedy, args = [], [], args.for_evaluation()
     for tasks, seeds in eval_batches(envs.tasks(args.eval_split), args.episodes_at_once, args):
         sampled += rollout(agent, envs, args, tasks, seeds, blocker=args.blocker)
         greedy += rollout(agent, envs, args, tasks, seeds, greedy=True, blocker=args.blocker)
@@ -515,7 +516,7 @@ SMALL = {
     "memory": "ledger", "history_tokens": 0, "max_turns": 8, "max_reply_tokens": 48,
     "max_context": 8192, "episodes_at_once": 100, "beta": 5.0, "after_changes": False,
 }  # fmt: skip
-REAL_LOGS = {"beta": Args.beta, "lr": Args.lr, "activation_checkpointing": True}
+REAL_LOGS = {"beta": Args.beta, "lr": Args.lr, "activation_checkpointing": True, "thinking": False}
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {
         "model": "tiny", "lora_rank": 0, "mine_pairs": 4000, "lr": 1e-4,
@@ -531,9 +532,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_turns": 12, "max_reply_tokens": 128, "mine_pairs": 2000, "lr": 5e-5, "beta": 5.0,
         "max_context": 8192, "warm_start": 100, "warm_lr": 2e-4, "after_changes": False,
     },
-    "paper": {"model": "Qwen/Qwen3-8B", "activation_checkpointing": True},
+    "paper": {"model": "Qwen/Qwen3-8B", "thinking": True, "max_reply_tokens": 4096},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
-    "alfworld": {"max_turns": 25},
+    "alfworld": {"max_turns": 25}, "paper codegym built-in": {"history_tokens": 256},  # short tasks
     "none": REAL_LOGS, "--logs": REAL_LOGS | {"env": "none"},
     "gpu none": {"max_context": Args.max_context}, "gpu --logs": {"max_context": Args.max_context},
 }  # fmt: skip

@@ -308,7 +308,7 @@ def rollout(
             prompts, seeds=reply_seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
         )
         turns = zip(active, prompts, replies, strict=True)
-        envs.step([Move(e, agent.chat.decode(reply.ids), ids, reply) for e, ids, reply in turns])
+        envs.step([Move(e, agent.chat.reply_text(r.ids), prompt, r) for e, prompt, r in turns])
     agent.sampler.release()
     episodes = gather(envs.finish(episodes))  # under torchrun, each rank has played its share
     return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
@@ -341,7 +341,7 @@ def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, An
     pairs = []
     for tasks, seeds in eval_batches(held_out, max(args.episodes_at_once // 2, 1), args):
         # Played as a group, the two episodes share their tokens until their replies differ.
-        pairs += rollout(agent, envs, args, tasks, seeds, group_size=2, last_greedy=True)
+        pairs += rollout(agent, envs, args.for_evaluation(), tasks, seeds, 2, last_greedy=True)
     sampled, greedy = [first for first, _ in pairs], [last for _, last in pairs]
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
@@ -487,7 +487,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_reply_tokens": 256, "max_retrospection_tokens": 512, "max_context": 8192,
         "collapse_tokens": 30, "screen": 0, "warm_start": 20,
     },
-    "paper": {"model": "Qwen/Qwen3.5-4B", "activation_checkpointing": True},
+    "paper": {"model": "Qwen/Qwen3.5-4B", "thinking": True, "activation_checkpointing": True},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
     "alfworld": {"max_turns": 20},
     "searchqa": {"max_turns": 4},

@@ -44,7 +44,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from pprint import pformat
 from typing import Any, Literal
@@ -56,9 +56,9 @@ from torch import Tensor
 from common import (
     Agent, Chat, Columns, Count, Environments, Episode, Fraction, Move, Output, Positive, Run,
     RunArgs, Sample, Step, Turn, check_loss, credit_report, eval_batches, evaluation_metrics,
-    gather, group_metrics, guarded_rollout, outcomes, parse_args, plain_errors, resolve_hardware,
-    result_of, rubric_files, share, stable_seed, step_metrics, succeeded, token_sums, train_batch,
-    update_metrics, usable,
+    gather, group_metrics, guarded_rollout, history, mentions, outcomes, parse_args, plain_errors,
+    resolve_hardware, result_of, rubric_files, share, stable_seed, step_metrics, succeeded,
+    token_sums, train_batch, update_metrics, usable, words,
 )  # fmt: skip
 
 __all__ = [
@@ -79,9 +79,10 @@ class Args(RunArgs):
     gamma: Fraction = 0.95  # discount per step
     rubrics: str | None = None  # a Python file with your own operators: see docs/trca.md
     train_on: Literal["action", "reply"] = "action"  # an action's tokens, or its whole reply
+    history_turns: int = 0  # a prompt shows only this many earlier steps; 0 shows the whole chat
 
     # GRPO
-    updates: int = 150  # iterations of rollout and training
+    updates: int = 300  # iterations of rollout and training
     tasks_per_update: Count = 32  # groups per iteration
     group_size: Count = 8  # rollouts per task
     minibatches: Count = 8  # optimizer steps per iteration, at most
@@ -401,21 +402,6 @@ def rises(measure: Callable[[Transition], Any]) -> Operator:
     return operator
 
 
-FILLER = set("a an and by did does for in is it me of on or the to was what which who with".split())
-
-
-@lru_cache(maxsize=4096)
-def words(text: str) -> frozenset[str]:
-    """The text's words, without filler words and plural endings."""
-    found = re.findall(r"\w\w+", text.lower())
-    return frozenset(word.removesuffix("s") for word in found if word not in FILLER)
-
-
-def mentions(text: str, phrase: str) -> bool:
-    pattern = rf"(?<![\w-]){re.escape(phrase.lower())}(?![\w-])"
-    return bool(phrase and re.search(pattern, text.lower()))
-
-
 # A malformed reply has no action to train. Its penalty acts through the returns of earlier steps.
 INVALID: dict[str, Operator] = {
     "malformed": lambda t: t.action is None,
@@ -514,7 +500,7 @@ def rollout(
         for episode, (_, member) in zip(episodes, slots, strict=True):
             if episode.end is not None:
                 continue
-            prompt = agent.chat.prompt(episode.history(), episode.unseen)  # + the new observation
+            prompt = history.next_prompt(episode, agent.chat, args.history_turns)
             if len(prompt) + args.max_reply_tokens > args.max_context:
                 episode.end = "context_limit"
                 continue
@@ -526,7 +512,7 @@ def rollout(
             prompts, seeds=reply_seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
         )
         turns = zip(active, prompts, replies, strict=True)
-        envs.step([Move(e, agent.chat.decode(reply.ids), ids, reply) for e, ids, reply in turns])
+        envs.step([Move(e, agent.chat.reply_text(r.ids), prompt, r) for e, prompt, r in turns])
     agent.sampler.release()
     episodes = gather(envs.finish(episodes))  # under torchrun, each rank has played its share
     return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
@@ -537,7 +523,7 @@ def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, An
     pairs, size = [], args.episodes_at_once or args.tasks_per_update * args.group_size
     for tasks, seeds in eval_batches(envs.tasks(args.eval_split), max(size // 2, 1), args):
         # Played as a group, the two episodes share their tokens until their replies differ.
-        pairs += rollout(agent, envs, args, tasks, seeds, group_size=2, last_greedy=True)
+        pairs += rollout(agent, envs, args.for_evaluation(), tasks, seeds, 2, last_greedy=True)
     sampled, greedy = [first for first, _ in pairs], [last for _, last in pairs]
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
@@ -782,10 +768,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "minibatches": 2, "lora_rank": 32, "lr": 2e-5, "max_reply_tokens": 128,
         "max_context": 4096, "warm_start": 100,
     },
-    "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
+    "paper": {
+        "model": "Qwen/Qwen2.5-7B-Instruct", "history_turns": 2, "eval_temperature": 0.4,
+        "eval_tasks": 128, "activation_checkpointing": True,
+    },
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
     "alfworld": {"max_turns": 25},
     "searchqa": {"max_turns": 4},
+    "paper webshop": {"env_args": '{"thought": true, "pages": "original"}'},
+    "paper alfworld": {"env_args": '{"thought": true}'},
+    "paper searchqa": {
+        "model": "Qwen/Qwen2.5-3B-Instruct", "history_turns": 4, "eval_temperature": 0.0,
+        "eval_tasks": 100_000, "env_args": '{"thought": true}',
+    },
     "webshop --data": {"warm_skill": 0.85},
     "laptop webshop --data": {
         "warm_start": 60, "warm_lr": 3e-4, "max_context": 1280, "micro_batch_tokens": 1536,
@@ -804,7 +799,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         rubric = Rubric(**file.fields) if file else RUBRICS.get(args.env, GENERIC)
         if rubric is GENERIC and args.advantage == "trca":
             print(f"{args.env} gets the generic rubric, which knows no task. Try --rubrics FILE.")
-        run.warm_start(envs)
+        prompter = partial(history.demonstration_prompt, turns=args.history_turns)
+        run.warm_start(envs, prompter=prompter)
         agent = run.load_agent(reference=args.kl_coef > 0)
         measure = partial(evaluate, agent, envs, args)
         run.evaluate("before", partial(file.check_keys, measure) if file else measure)

@@ -34,7 +34,7 @@ class Recorded:
             raise UserError(f"{run} is not a finished run: it has no {missing[0]}")
         args, state = (json.loads((run / name).read_bytes()) for name in needed[:2])
         args = args["args"]
-        if args.get("memory", "full") != "full":
+        if args.get("memory", "full") != "full" or args.get("history_turns"):
             raise UserError(f"{run} compressed its prompts, so its episodes do not show them")
         with (run / "episodes.jsonl").open("rb") as file:
             rows = [row for row in map(json.loads, file) if row["phase"] == "before"]
@@ -42,7 +42,7 @@ class Recorded:
         if episodes < 1 or not self.episodes:
             raise UserError("there are no episodes to score: check --episodes")
         self.env: Env = env_factory(args["env"], data=args["data"], env_args=args["env_args"])()
-        self.chat = load_chat(state["start"])
+        self.chat = load_chat(state["start"], thinking=args.get("thinking", False))
         self.models = [state["start"], str(run / "model")]
         self.device = pick_device(device)
 

@@ -187,7 +187,7 @@ def main(
         model: of the step, dpo, sft and scaling parts
         device: cuda if there is one, else cpu
         dtype: of both sides: bfloat16 where the hardware has it
-        micro_batch_tokens: ours: 1,700 on a CPU (four episodes), but 1,280 for dpo, and 16,384 on a GPU
+        micro_batch_tokens: ours: 1,700 on a CPU, but 1,280 for dpo, and 16,384 on a GPU
         trl_micro_batch: episodes, pairs or targets in TRL's: 1 on a CPU and 32 on a GPU
         trl_attention: in TRL's update: eager for bfloat16 on a CPU, else sdpa
     """

@@ -13,7 +13,7 @@ from rich.text import Text
 from common.errors import UserError, printable
 from common.model.cache import ABOUT, cache_home
 
-OURS = re.compile(r"(warm|tiny)-[0-9a-f]{16}")
+OURS = re.compile(r"(warm|tiny|demonstrations)-[0-9a-f]{16}")
 
 
 def megabytes(folder: Path) -> float:
@@ -21,7 +21,7 @@ def megabytes(folder: Path) -> float:
 
 
 def cache(clear: bool = False, older_than: float = 0) -> None:
-    """List the cached warm starts, or delete them.
+    """List the cached warm starts and demonstrations, or delete them.
 
     A run rebuilds its own warm start when it resumes. A run that took one with --model PATH or
     --start-from cannot resume without it.
@@ -46,4 +46,4 @@ def cache(clear: bool = False, older_than: float = 0) -> None:
             shutil.rmtree(folder)
     if listed:
         Console().print(table)
-    print(f"{'Deleted ' * clear}{len(listed)} models, {total:,.0f} MB, in {cache_home()}")
+    print(f"{'Deleted ' * clear}{len(listed)} folders, {total:,.0f} MB, in {cache_home()}")

@@ -49,6 +49,7 @@ class PlayArgs:
     max_reply_tokens: int | None = None  # by default 512, or the server's own limit
     max_context: Count = 32768  # tokens per episode, for a local model
     temperature: float | None = None  # by default 1, or the server's own
+    thinking: bool = False  # let a local model use its chat template's thinking mode
     env_timeout: Positive = 300.0  # seconds after which a reset or a step counts as hung
     device: str = "auto"  # of a local model
 
@@ -68,8 +69,9 @@ class Kept:
             stored = json.loads((self.folder.path / "args.json").read_bytes())
             if stored.get("script") != "play":
                 raise UserError(f"--out {self.args.out} is taken by a training run. {DAMAGED}")
+            earlier = public_settings(PlayArgs(env="")) | stored["args"]  # it may lack newer flags
             for name, value in public_settings(self.args).items():
-                if name not in MAY_CHANGE and value != (was := stored["args"][name]):
+                if name not in MAY_CHANGE and value != (was := earlier[name]):
                     raise UserError(
                         f"--out {self.args.out} was played with {flag(name)} {was}. {DAMAGED}"
                     )

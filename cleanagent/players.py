@@ -64,6 +64,7 @@ class LocalModel:
         name = f"{args.model}/model" if Path(args.model, "model").is_dir() else args.model
         self.args, self.device = args, pick_device(args.device)
         self.dtype = pick_dtype("auto", self.device)
+        self.thinking = args.thinking
         self.agent = load_other(name, self, any_call_form)
         self.tokens: dict[tuple[str, int], list[int]] = {}  # of each episode, up to its last reply
 
@@ -86,7 +87,7 @@ class LocalModel:
         self.tokens = {}
         for (i, prompt), reply in zip(prompts.items(), replies, strict=True):
             self.tokens[episodes[i].task, episodes[i].seed] = prompt + reply.ids
-            texts[i] = chat.decode(reply.ids)
+            texts[i] = chat.reply_text(reply.ids)
         return texts
 
 

@@ -35,8 +35,19 @@ def schemas(episode: Episode) -> dict[str, Any]:
     return {tool["function"]["name"]: tool["function"] for tool in tools}
 
 
+def failed_calls(episode: Episode) -> list[tuple[str, int]]:
+    """Return the tool and the error code of each injected fault. A turn may have several calls."""
+    found = []
+    for turn in episode.turns:
+        keys = turn.action.key.split("\n") if turn.action else [""]
+        for index, facts in turn.extra.get("intercepted", {"0": turn.extra}).items():
+            if "fault" in facts:
+                found.append((tool_of(Action(key=keys[int(index)], span=(0, 0))), facts["fault"]))
+    return found
+
+
 def faults(episode: Episode) -> list[int]:
-    return [turn.extra["fault"] for turn in episode.turns if "fault" in turn.extra]
+    return [fault for _, fault in failed_calls(episode)]
 
 
 def error_step(episode: Episode, text: str, **facts: Any) -> Step:

@@ -5,6 +5,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -114,6 +115,7 @@ def advice(metrics: dict[str, float], args: Any) -> Iterator[str]:
 
 
 REPORT = Report(
+    departures=Path(__file__).with_name("trca_departures.toml"),
     legend={
         "rF": "the step's reward from the rubric's operators, which are named above it",
         "rB": "the reward from those operators that hit for the first time in the episode",

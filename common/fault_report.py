@@ -1,6 +1,7 @@
 """What a run that trains under tool faults saves, measures, shows and advises."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -136,6 +137,7 @@ def noise_table(results: dict[str, Any]) -> list[list[str]]:
 
 
 REPORT = Report(
+    departures=Path(__file__).with_name("agent_reflex_departures.toml"),
     legend={
         "noisy": "a rollout whose calls may fail. It shares its baseline with the clean ones",
         "gate": "above each token, the weight with which it is imitated: over 0.5 if the skill "
@@ -161,5 +163,4 @@ REPORT = Report(
     columns={"rsd": "shown the cards", "resft": "after ReSFT"},
     table=noise_table,
     logs=[RESFT_METRICS],
-    inputs=["skills"],
 )

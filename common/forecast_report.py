@@ -1,11 +1,13 @@
 """What a run with an auxiliary loss shows and advises."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from .agent import Agent
 from .records import Episode
 from .rewards import outcomes, score
-from .run.health import remedy
 from .run.report import Mark, Report, listed, z_score
 from .run.run import Run
 
@@ -43,7 +45,24 @@ def worked(group: Sequence[Episode], targets: Sequence[Any], args: Any) -> Itera
     yield "All weights are then divided by the number of tasks in the minibatch."
 
 
+def grad_ratio(
+    accumulate: Callable[..., Any], targets: Sequence[Any], agent: Agent, update: int, args: Any
+) -> dict[str, float]:
+    """|grad lambda L_aux| / |grad of the rest|. Far above 1, the auxiliary loss dominates."""
+    due = args.grad_ratio_every > 0 and (update - 1) % args.grad_ratio_every == 0
+    if not due or args.aux == "none" or not any(target.advantage for target in targets):
+        return {}
+    norms = []
+    for aux in (True, False):
+        accumulate([t for t in targets if (t.kind != "policy") == aux], agent, args)
+        norms.append(agent.policy.gradient_norm())
+        agent.policy.zero_grad()
+    return {"aux_grad_ratio": norms[0] / norms[1] if norms[1] else math.inf}
+
+
 def advice(metrics: dict[str, float], args: Any) -> Iterator[str]:
+    from .run.health import remedy
+
     if metrics.get("groups_without_success") == 1:
         yield (
             "No signal: no episode of a batch succeeded, so there is no advantage and no success "
@@ -64,6 +83,7 @@ def advice(metrics: dict[str, float], args: Any) -> Iterator[str]:
 
 
 REPORT = Report(
+    departures=Path(__file__).with_name("cope_departures.toml"),
     legend={
         "forecast": "this turn's action and the next ones, from a success; only used in training",
         "sft": "a successful episode's reply, imitated whole",

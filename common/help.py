@@ -10,6 +10,7 @@ import sys
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from .hardware import resolve_hardware
+from .presets import paper_args
 from .redaction import public_settings
 from .settings import RunArgs, flag
 
@@ -48,7 +49,7 @@ def print_help(args: RunArgs) -> None:
     about = (sys.modules[cls.__module__].__doc__ or "").partition("\n")[0]
     about += f" The defaults are those of --preset {args.preset} on this machine."
     parser = argparse.ArgumentParser(usage="%(prog)s [flags]", description=about, add_help=False)
-    hints, paper, generic = get_type_hints(cls), cls(), documented_fields(RunArgs)
+    hints, paper, generic = get_type_hints(cls), paper_args(args), documented_fields(RunArgs)
     groups: dict[str, Any] = {}
     for name, (group, comment) in documented_fields(cls).items():
         is_auto = now[name] is None and hints[name] == bool | None

@@ -26,6 +26,7 @@ Row = dict[str, float]
 SHOWN = 8  # episodes or pairs in the report
 
 REPORT = Report(
+    departures=Path(__file__).with_name("deloop_departures.toml"),
     legend={
         "s": "1 if this call has had this result before: a loop. t is its turn",
         "rejected": "a loop's reply, which is made less likely",
@@ -51,8 +52,8 @@ REPORT = Report(
         "chosen_logp": ("chosen log-prob", MEAN),
         "rejected_logp": ("rejected log-prob", MEAN),
         "tokens": ("tokens per task", COUNT),
+        "compressed": ("episodes with a compressed history", RATE),
     },
-    inputs=["logs", "pairs"],
 )
 
 
@@ -207,6 +208,7 @@ def loop_metrics(
             if call is not first[call.key]
         ]
         samples["tokens"].append(sum(episode.extra.get("tokens", [])))
+        samples["compressed"].append(any(turn.extra.get("first") for turn in episode.turns))
         samples["loop_rate"].append(any(flags))
         samples["loop_steps"].append(sum(flags))
         samples["duplicate_proposals"].append(bool(repeats))

@@ -24,7 +24,7 @@ AT_ONCE = 8  # requests to a server
 
 def load_other(name: str, args: Any, any_call_form: bool = False) -> Agent:
     """Load a second model to sample from. It never uses vLLM: a GPU has only one engine."""
-    chat = load_chat(name, any_call_form)
+    chat = load_chat(name, any_call_form, args.thinking)
     policy = Policy(name, device=args.device, dtype=args.dtype, as_saved=True)
     return Agent(policy, chat, TorchSampler(policy, chat.stop_ids))
 

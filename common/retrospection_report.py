@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
@@ -116,6 +117,7 @@ def advice(metrics: dict[str, float]) -> Iterator[str]:
 
 
 REPORT = Report(
+    departures=Path(__file__).with_name("roft_departures.toml"),
     legend={"retrospection": "the model's own explanation of the attempt, and all that is trained"},
     captions={
         "loss": "The negative log-prob of the model's own retrospections, per token. It should "

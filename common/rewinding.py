@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .envs import Env
+from .envs import Env, several_calls
 from .envs.pool import Environments, checked, parsed_action
 from .records import Action, Episode, Step
 
@@ -27,6 +27,8 @@ def rewind(envs: Environments, prefixes: Sequence[Episode]) -> list[Episode]:
         for turn in prefix.turns:
             if same and turn.executed:
                 same = act(env, turn.text)[1].messages == turn.step.messages
+            elif same and "intercepted" in turn.extra:
+                same = several_calls.replays(env, turn)
         if not same:
             raise ValueError("the same seed and actions gave other observations: no rewind")
 

@@ -180,3 +180,44 @@ def test_the_demonstrator_is_as_good_as_its_skill(alfworld_data):
     for task in env.tasks("dev")[:3]:
         assert trca.succeeded(played(env, task, demonstrator(1)))
         assert not trca.succeeded(played(env, task, demonstrator(0), max_turns=10))
+
+
+def test_valid_train_is_a_test_split_only_where_it_is_not_trained_on(monkeypatch, tmp_path):
+    def add_game(folder):
+        (game := tmp_path / folder / "pick_and_place_simple-x/trial").mkdir(parents=True)
+        (game / "game.tw-pddl").write_text(json.dumps({"solvable": True, "grammar": ""}))
+
+    monkeypatch.setattr(alfworld, "find_spec", lambda name: True)
+    monkeypatch.setattr(Engine, "start", lambda: None)
+    for folder in ("valid_train", "valid_seen", "valid_unseen"):
+        add_game(folder)
+    with pytest.raises(UserError, match="no train folder, so those games are trained on"):
+        AlfWorld(str(tmp_path), test="valid_train")
+    add_game("train")
+    env = AlfWorld(str(tmp_path), test="valid_train", thought=True)
+    folders = [env.tasks(split)[0].split("/")[0] for split in ("train", "dev", "test")]
+    assert folders == ["train", "valid_unseen", "valid_train"] and "<think>" in env.system
+
+
+@pytest.mark.slow
+def test_short_pages_name_the_same_things_and_give_the_same_facts(alfworld_data):
+    task = AlfWorld().tasks("dev")[0]
+    full, short = (played(AlfWorld(pages=p), task, demonstrator(1)) for p in ("full", "short"))
+    assert trca.succeeded(short) and short.turns[0].text.startswith("Action: go to ")
+    for a, b in zip(full.turns, short.turns, strict=True):
+        seen, brief = (turn.step.messages[0]["content"] for turn in (a, b))
+        seen = re.sub(r"loc \d+", "", seen.partition("\nCommands:")[0])
+        assert re.findall(r"[a-z]+ \d+", seen) == re.findall(r"[a-z]+ \d+", brief)
+        assert (a.action.key, a.step.facts) == (b.action.key, b.step.facts)
+        assert not re.search(r"arrive|Commands|\ba [a-z]+ \d", brief)
+
+
+@pytest.mark.slow
+def test_the_demonstration_key_follows_the_pages_and_the_games(alfworld_sample, tmp_path):
+    shutil.copytree(alfworld_sample, tmp_path, dirs_exist_ok=True)
+    env = AlfWorld(str(tmp_path))
+    before = env.demonstration_key
+    assert AlfWorld(str(alfworld_sample)).demonstration_key == before
+    assert AlfWorld(str(tmp_path), pages="short").demonstration_key != before
+    reword(env.games.root / env.tasks("train")[0] / "game.tw-pddl")
+    assert env.demonstration_key != before

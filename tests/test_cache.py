@@ -24,9 +24,9 @@ def test_it_lists_and_deletes_only_our_unused_models(tmp_path, monkeypatch, caps
 
     command("cache")
     said = capsys.readouterr().out
-    assert "2 models, 4 MB" in said and "a [b] start" in said and old.exists()
+    assert "2 folders, 4 MB" in said and "a [b] start" in said and old.exists()
     command("cache", "--clear", "--older-than", 30)
-    assert "Deleted 1 models, 2 MB" in capsys.readouterr().out
+    assert "Deleted 1 folders, 2 MB" in capsys.readouterr().out
     assert [folder.exists() for folder in (old, used, other)] == [False, True, True]
     command("cache", "--clear")
     assert [*old.parent.iterdir()] == [other]

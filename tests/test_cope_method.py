@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -104,7 +105,7 @@ def test_a_forecast_sees_the_history_and_nothing_later(chat):
     target = cope.forecast_targets(episode, 1, chat, Args())[1]
     assert chat.tokenizer.decode(target.prompt_ids) == (
         "<|im_start|>user\npage 0<|im_end|>\n<|im_start|>assistant\nhm! search[Red]<|im_end|>\n"
-        f"<|im_start|>user\npage 1\n\n{cope.FORECAST_PROMPT.format(n=3)}<|im_end|>\n"
+        "<|im_start|>user\npage 1\n\nForecast your next 3 actions, one per line.<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
 
@@ -159,3 +160,17 @@ def test_every_task_is_drawn_once_an_epoch():
     assert sorted(drawn[:7]) == sorted(drawn[7:]) == tasks
     assert drawn[:7] != drawn[7:]
     assert drawn[:7] != draw_batch(tasks, 1, size=7, seed=1)
+
+
+def test_tool_calls_are_forecast_a_turn_each_and_talk_alone_is_not_forecast(chat):
+    episode = scripted(chat, ["! hello", "! call a", "! thanks", "! bye"], True)
+    answered = replace(episode.turns[1].step, messages=[{"role": "tool", "content": "result"}])
+    episode.turns[1] = replace(episode.turns[1], step=answered)
+    targets = cope.forecast_targets(episode, 0.5, chat, Args(horizon=1, forecast_per="turn"))
+    found = [(t.turn, chat.decode(t.ids), t.weight) for t in targets]
+    assert found == [(0, "hello", 0.5), (0, "call a", 0.5), (1, "call a", 0.5), (1, "thanks", 0.5)]
+    assert chat.tokenizer.decode(targets[1].prompt_ids + targets[1].ids) == (
+        "<|im_start|>user\npage 0\n\nForecast your next 2 actions, one per turn.<|im_end|>\n"
+        "<|im_start|>assistant\nhello<|im_end|>\n<|im_start|>user\nNext.<|im_end|>\n"
+        "<|im_start|>assistant\ncall a<|im_end|>"
+    )

@@ -269,4 +269,4 @@ def test_real_webshop_brings_settings_that_a_flag_still_beats():
     assert parse("--data shop --warm-start 7").warm_start == 7
     assert parse("--data shop --preset paper").warm_start == 0
     assert parse("--data shop --model tiny").warm_lr == parse("--model tiny").warm_lr
-    assert parse("--data games --env alfworld").warm_start == 120
+    assert parse("--data games --env alfworld").warm_start == 90

@@ -64,7 +64,10 @@ def paper_loss(groups, model, start, chat, args):
                 entropy = torch.distributions.Categorical(logits=distribution).entropy()
                 losses.append(-gain + args.kl_coef * kl - args.entropy_coef * entropy)
 
-                asked = [*history, user(f"page {t}\n\n" + cope.FORECAST_PROMPT.format(n=3))]
+                asked = [
+                    *history,
+                    user(f"page {t}\n\n" + cope.FORECAST_PROMPT.format(n=3, per="line")),
+                ]
                 chunk = "\n".join(later.text[3:] for later in episode.turns[t : t + 3])
                 forecast = Sample(
                     prompt_ids=chat.tokenizer.apply_chat_template(
@@ -204,7 +207,9 @@ def test_the_gradient_ratio_is_that_of_the_two_terms(model_folder, chat):
         gradients.append(take_gradient(model))
     policy = Policy(folder)
     agent = agent_of(policy, policy.reference())
-    ratio = cope.aux_grad_ratio(targets_of(groups, chat, ARGS), agent, 1, ARGS)["aux_grad_ratio"]
+    targets = targets_of(groups, chat, ARGS)
+    ratio = cope.forecast_report.grad_ratio(cope.accumulate, targets, agent, 1, ARGS)
+    ratio = ratio["aux_grad_ratio"]
     assert ratio == pytest.approx(relative_error(gradients[1], gradients[0]), rel=1e-4)
     assert not take_gradient(policy.model).any()
 

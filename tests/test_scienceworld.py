@@ -89,3 +89,14 @@ def test_no_jvm_outlives_a_run_that_is_stopped(model_folder, tmp_path, how):
         run.send_signal(how)
     _, alive = psutil.wait_procs(started, timeout=20)
     assert not [jvm for jvm in alive if jvm.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_copes_paper_run_has_23_tasks_and_asks_for_a_thought():
+    options = json.loads(SCRIPTS["cope"].module.PRESETS["paper scienceworld"]["env_args"])
+    with contextlib.closing(ScienceWorld(**options)) as env:
+        assert len(env.names) == 23
+        system = env.reset("boil/0", seed=0).messages[0]["content"]
+        assert "<think>" in system
+        assert not env.step(env.parse("<action>teleport to kitchen</action>")).valid
+    with pytest.raises(UserError, match="string of ids from 1-1"):
+        ScienceWorld(without="boil")

@@ -19,6 +19,7 @@ OWN = {
 # injects faults and rewinds.
 ALSO_OWN = {
     "deloop": {"SMALL", "rollout", "evaluate"},
+    "trca": {"rollout"},  # see test_trcas_rollout_differs_only_in_its_prompt
     "roft": {"SMALL", "evaluate"},
     "agent_reflex": {"SMALL", "rollout", "evaluate"},
 }
@@ -45,6 +46,12 @@ def test_what_scripts_repeat_is_identical():
             versions[name] += [] if name in ALSO_OWN.get(title, ()) else [source]
     assert len(versions["fused_backward"]) == len(SCRIPTS)
     assert {name for name, sources in versions.items() if len(set(sources)) > 1} == OWN
+
+
+def test_trcas_rollout_differs_only_in_its_prompt():
+    ours, theirs = (dict(definitions(SCRIPTS[s].module))["rollout"] for s in ("trca", "cope"))
+    pairs = zip(ours.splitlines(), theirs.splitlines(), strict=True)
+    assert [a.split()[0] for a, b in pairs if a != b] == ["prompt"]
 
 
 def test_a_script_imports_common_once_and_no_other_script(script):

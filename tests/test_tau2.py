@@ -55,7 +55,8 @@ def reward(env, task, replies):
 def changing(env):
     """The test tasks that need a change to the database, with their criteria."""
     writes = ("book", "cancel", "exchange", "modify", "return", "update")
-    criteria = {task: env.domain.tasks[task].evaluation_criteria for task in env.tasks("test")}
+    (domain,) = env.domains.values()
+    criteria = {task: domain.tasks[task].evaluation_criteria for task in env.tasks("test")}
     return [
         (t, c) for t, c in criteria.items() if c.actions and c.actions[-1].name.startswith(writes)
     ]
@@ -136,3 +137,21 @@ def test_agent_reflex_refuses_to_rewind_its_user(server, tau2_data, tmp_path, ca
         SCRIPTS["agent_reflex"], flags(server, tau2_data), tmp_path, capsys, monkeypatch
     )
     assert "its user is a language model" in said
+
+
+def test_copes_paper_run_has_three_domains_a_warm_user_and_one_call_a_turn(server, tau2_data):
+    options = json.loads(SCRIPTS["cope"].module.PRESETS["paper tau2"]["env_args"])
+    env = make(server, tau2_data, **options)
+    test, rest = env.tasks("test"), env.tasks("train") + env.tasks("dev")
+    assert (len(set(rest)), len(set(test))) == (178, 100)  # the paper's Table 7
+    starts = [env.reset(task, seed=0) for task in test[:3]]
+    assert [start.facts["category"] for start in starts] == ["retail", "airline", "telecom"]
+    assert len({start.messages[0]["content"] for start in starts}) == 3
+    assert env.talk.run.user.llm_args["temperature"] == 0.7
+    assert env.step(env.parse("Goodbye")).done
+
+    env.reset(test[0], seed=0)
+    first, second = (call("calculate", {"expression": e}) for e in ("1 + 1", "2 + 2"))
+    text = f"Well. <tool_call>\n{first}\n</tool_call>\n<tool_call>\n{second}\n</tool_call>"
+    assert text[slice(*env.parse(text).span)] == f"<tool_call>\n{first}\n</tool_call>"
+    assert env.step(env.parse(text)).messages == [{"role": "tool", "content": "2.0"}]

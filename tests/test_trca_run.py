@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from helpers import ROOT, TOY_ENVS, everything, lines
+from helpers import ROOT, TOY_ENVS, everything, lines, scripted
 from scripts import SCRIPTS
 
 import trca
@@ -188,3 +188,26 @@ def test_the_tiny_model_learns_to_shop_from_groups_without_success(tmp_path):
     first = [row["groups_without_success"] for row in lines(tmp_path / "metrics.jsonl")[:3]]
     assert sum(first) / 3 >= 0.5
     assert result["after"]["success"] - result["before"]["success"] >= 0.3
+
+
+def test_a_short_history_has_the_task_and_the_last_steps_without_their_thoughts(chat):
+    episode = scripted(chat, ["hm! a", "so! b", "no action", "oh! d"], False)
+    assert chat.tokenizer.decode(trca.history.next_prompt(episode, chat, 2)) == (
+        "<|im_start|>user\npage 0\n\nObservation 3: page 2\nYour action 3 was: none\n"
+        "Observation 4: page 3\nYour action 4 was: d\nObservation 5: page 4<|im_end|>\n"
+        "<|im_start|>assistant\n"
+    )
+    assert chat.decode(trca.history.next_prompt(episode, chat, 9)).count("page") == 5
+
+
+def test_with_a_short_history_replies_are_trained_after_the_prompts_they_had(run, monkeypatch):
+    prompts, build = [], trca.build_targets
+
+    def spy(steps, chat, train_on):
+        prompts.extend(chat.decode(turn.prompt_ids) for turn, _ in steps)
+        return build(steps, chat, train_on)
+
+    monkeypatch.setattr(trca, "build_targets", spy)
+    rows = lines(run("--history-turns", "1") / "metrics.jsonl")
+    assert {prompt.count("Your action") for prompt in prompts} == {0, 1}
+    assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in rows)

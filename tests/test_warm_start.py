@@ -1,10 +1,11 @@
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import pytest
 
 import cope
 from common import Environments, Run, parse_args, warm_start
-from common.warm_start.demonstrations import demonstrations
+from common.envs.webshop import WebShop
+from common.warm_start.demonstrations import demonstrations, kept_demonstrations
 
 FLAGS = "--model tiny --warm-start 3 --warm-batch 5 --device cpu"
 
@@ -44,3 +45,22 @@ def test_demonstrations_come_from_training_tasks_only():
     envs = Environments("webshop")
     tasks = {episode.task for episode in demonstrations(envs, 15, skill=1, max_turns=2, seed=0)}
     assert len(tasks) == 15 and tasks <= set(envs.tasks("train"))
+
+
+def test_demonstrations_are_played_once_for_each_key_of_an_environment(monkeypatch):
+    options = {"skill": 0.5, "max_turns": 6, "seed": 0, "intercept": None}
+    with Environments("webshop") as envs:
+        monkeypatch.setattr(envs, "start", starts := MagicMock(side_effect=envs.start))
+
+        def plays(**more):
+            starts.reset_mock()
+            episodes = kept_demonstrations(envs, 4, **options | more)
+            return starts.called, [episode.as_row() for episode in episodes]
+
+        played, rows = plays()
+        assert played and plays() == (True, rows)
+        monkeypatch.setattr(WebShop, "demonstration_key", "1", raising=False)
+        assert [plays(), plays()] == [(True, rows), (False, rows)]
+        assert plays(seed=1)[0] and plays(skill=1.0)[0] and plays(intercept=lambda *_: None)[0]
+        monkeypatch.setattr(WebShop, "demonstration_key", "2")
+        assert plays() == (True, rows)

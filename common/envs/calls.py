@@ -5,6 +5,7 @@ import re
 import shlex
 from typing import Any
 
+from ..errors import UserError
 from ..records import Action
 from .parsing import call_key, find_action
 
@@ -73,8 +74,8 @@ def parse(text: str, schemas: Schemas) -> Action | None:
     return None
 
 
-def parse_all(text: str, schemas: Schemas) -> Action | None:
-    """Parse up to MAX_CALLS calls into one action, whose key has one line per call.
+def parse_all(text: str, schemas: Schemas, limit: int = MAX_CALLS) -> Action | None:
+    """Parse up to `limit` calls into one action, whose key has one line per call.
 
     The agent may quote a call in a message, so untagged calls must be the whole reply.
     """
@@ -87,8 +88,9 @@ def parse_all(text: str, schemas: Schemas) -> Action | None:
         rest = "\n" * call.span[1] + rest[call.span[1] :]  # Keep the character offsets.
     if not found:
         return None
-    key = "\n".join(call.key for call in found)
-    action = Action(key=key, span=(found[0].span[0], found[-1].span[1]))
+    kept = found[:limit]
+    key = "\n".join(call.key for call in kept)
+    action = Action(key=key, span=(kept[0].span[0], kept[-1].span[1]))
     if find_action(TAG, text) or find_action(XML, text):
         return action
     prose = find_action(re.compile(r"\w"), text[: action.span[0]] + rest)
@@ -96,6 +98,21 @@ def parse_all(text: str, schemas: Schemas) -> Action | None:
         name not in schemas or str(len(given) - 1) in given for name, given in split(action)
     )
     return None if prose or surplus else action
+
+
+def with_tags(action: Action, text: str) -> Action:
+    """Widen a call's span to its <tool_call> block, which tells it from a message to the user."""
+    start, stop = action.span
+    opening = re.search(r"<tool_call>\s*\Z", text[:start])
+    closing = re.match(r"\s*</tool_call>", text[stop:])
+    span = opening.start() if opening else start, stop + (closing.end() if closing else 0)
+    return Action(key=action.key, span=span)
+
+
+def checked_limit(max_calls: int) -> int:
+    if type(max_calls) is not int or not 1 <= max_calls <= MAX_CALLS:
+        raise UserError(f"--env-args: max_calls is from 1 to {MAX_CALLS}, not {max_calls!r}")
+    return max_calls
 
 
 def split(action: Action) -> list[tuple[str, dict[str, Any]]]:

@@ -27,6 +27,17 @@ def find_action(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return pattern.search(THINKING.sub(lambda thought: "\n" * len(thought[0]), text))
 
 
+def without_thinking(text: str) -> str:
+    return THINKING.sub("", text).lstrip() if THINKING.search(text) else text
+
+
+def system_prompt(text: str, thought: bool) -> str:
+    """With `thought`, also ask for reasoning before each action, as most papers' prompts do."""
+    if not isinstance(thought, bool):
+        raise UserError(f"--env-args: thought is true or false, not {thought!r}")
+    return text + " Before each action, reason about what to do inside <think> </think>." * thought
+
+
 def call_key(name: str, arguments: Any) -> str:
     """Return a canonical form of a tool call, which ignores argument order and whitespace."""
     return f"{name} {json.dumps(arguments, sort_keys=True, ensure_ascii=False)}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..records import Action, Step
-from .parsing import find_action
+from .parsing import find_action, system_prompt
 
 SYSTEM = (
     "Do the science task. End each reply with one command, as in <action>look around</action>. "
@@ -24,11 +24,18 @@ LOADING = threading.Semaphore(os.cpu_count() or 1)  # Too many JVMs loading at o
 
 
 class ScienceWorld:
-    """`names` selects some of the 30 tasks. `simplifications` is passed to the package."""
+    """`names` selects some of the 30 tasks, and `without` leaves out those with these ids."""
 
     no_replay = "it lists a room's things in an order that changes from one reset to the next"
 
-    def __init__(self, names: list[str] | None = None, simplifications: str = "easy") -> None:
+    def __init__(
+        self,
+        names: list[str] | None = None,
+        without: str = "",  # such as "5-1 5-2"
+        simplifications: str = "easy",  # passed to the package
+        thought: bool = False,
+    ) -> None:
+        self.system = system_prompt(SYSTEM, thought)
         if not (find_spec("scienceworld") and shutil.which("java")):
             raise UserError("--env scienceworld needs Java and: pip install scienceworld==1.2.3")
         from scienceworld.constants import ID2TASK
@@ -36,6 +43,9 @@ class ScienceWorld:
         self.names, self.simplifications = names or list(ID2TASK.values()), simplifications
         if not isinstance(self.names, list) or not {*self.names} <= {*ID2TASK.values()}:
             raise UserError(f"--env-args: names is a list from {', '.join(ID2TASK.values())}")
+        if not (ids := set(str(without).split())) <= ID2TASK.keys():
+            raise UserError(f"--env-args: without is a string of ids from {' '.join(ID2TASK)}")
+        self.names = [name for name in self.names if name not in map(ID2TASK.get, ids)]
         self.description = (
             f"ScienceWorld ({len(self.names)} tasks; simplifications: {simplifications or 'none'})"
         )
@@ -69,7 +79,7 @@ class ScienceWorld:
         with LOADING:
             self.game.load(*self.task)
             opening = f"{self.game.get_task_description()}\n{self.game.server.step('look around')}"
-        system = SYSTEM.format(commands=", ".join(self.game.get_possible_actions()))
+        system = self.system.format(commands=", ".join(self.game.get_possible_actions()))
         messages = [{"role": "system", "content": system}, {"role": "user", "content": opening}]
         return Step(messages=messages, facts={"category": name})
 

@@ -41,9 +41,13 @@ class Chat:
     """A model's tokenizer and chat template. `stop_ids` are stop tokens besides its end of turn."""
 
     def __init__(
-        self, tokenizer: Any, stop_ids: Iterable[int] = (), any_call_form: bool = False
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int] = (),
+        any_call_form: bool = False,
+        thinking: bool = False,  # the template's `enable_thinking`
     ) -> None:
-        self.tokenizer, self.any_call_form = tokenizer, any_call_form
+        self.tokenizer, self.any_call_form, self.thinking = tokenizer, any_call_form, thinking
         special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         self.special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
         system, tool = ({"role": role, "content": "probe"} for role in ("system", "tool"))
@@ -75,6 +79,11 @@ class Chat:
         before, _, last = self.template(EXCHANGE, cue=False).partition(REPLY)
         header = before.removeprefix(cue) if before.startswith(cue) else ""
         self.channel = header if self.special.search(header) else ""
+        # Some prompts end inside a thought. A reply that we write must then close it first.
+        self.opens_thought = cue.rstrip().endswith("<think>")
+        self.empty_thought = "\n</think>\n\n" * self.opens_thought
+        if "</think>" in header:
+            self.channel, self.empty_thought = "", header
         if self.channel and self.closing[-1] not in stops and eos is not None:
             self.end_of_turn = [eos]
         self.stop_ids = frozenset({self.end_of_turn[-1], *stops})
@@ -132,13 +141,21 @@ class Chat:
         """Encode a finished reply, including its end of turn."""
         if self.channel:  # A logged reply may already contain its channels.
             text = text.rpartition(self.channel)[2]
-        return self.encode(self.channel + self.escape_special(text)) + self.end_of_turn
+        header = self.channel + self.empty_thought * ("</think>" not in text)
+        text = text.removeprefix("<think>\n") if self.opens_thought else text
+        return self.encode(header + self.escape_special(text)) + self.end_of_turn
 
     def decode(self, ids: list[int]) -> str:
         """Decode `ids`, without a final stop token."""
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def reply_text(self, ids: list[int]) -> str:
+        """Decode a reply. One that was cut off in a thought is marked, so it holds no action."""
+        text = self.decode(ids)
+        is_cut = self.opens_thought and ids[-1] not in self.stop_ids and "</think>" not in text
+        return "<think>" * is_cut + text
 
     def token_span(self, ids: list[int], span: tuple[int, int]) -> tuple[int, int]:
         """Return the range of tokens that covers the character range `span` of `decode(ids)`."""
@@ -174,7 +191,7 @@ class Chat:
             tools=tools,
             tokenize=False,
             add_generation_prompt=cue,
-            enable_thinking=False,
+            enable_thinking=self.thinking,
             strftime_now=date(2026, 1, 1).strftime,  # Llama's prompts include today's date.
         )
 

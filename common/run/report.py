@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -32,7 +33,7 @@ class Report:
     table: Callable[[dict[str, Any]], list[list[str]]] | None = None  # from results by title
     advice: Callable[[dict[str, Any], Any], Iterable[str]] | None = None  # from metrics and args
     logs: Collection[str] = ()  # its own JSON Lines files, which a resume cuts back
-    inputs: Collection[str] = ()  # settings that name data, and are no departure from the paper
+    departures: Path | None = None  # from its paper: see departures.py
 
 
 def z_score(value: float, values: Sequence[float], used: float) -> str:

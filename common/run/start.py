@@ -1,7 +1,6 @@
 """Starting a run: its header, the starting model, and the agent."""
 
 import os
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from .. import ranks, warm_start
@@ -14,35 +13,26 @@ from ..model.memory import keep_freed_memory
 from ..model.policy import Policy
 from ..model.sampler import load_sampler
 from ..redaction import public_settings, redact
-from ..settings import RESUMABLE, flag
 from . import tracking
+from .departures import departures
 from .folder import write_json
 
 if TYPE_CHECKING:
     from .run import Run
 
-NO_DEPARTURE = RESUMABLE - {"updates"} | {
-    "env", "data", "model", "preset", "dtype", "seed", "dev_tasks", "demos", "start_from",
-}  # fmt: skip
-
 
 def announce(run: "Run", envs: Environments | None) -> str:
     """Print the header, and return the description of the data."""
-    args, paper = run.args, asdict(type(run.args)())
+    args = run.args
     data = envs.description if envs else run.report.offline_data
     if (was := redact(run.state.get("eval", {}).get("data", data))) != data:
         raise UserError(f"--resume: this run was on {was}, not {data}")
-    departures = [
-        f"{flag(name)} {value} ({paper[name]})"
-        for name, value in public_settings(args).items()
-        if name not in {*NO_DEPARTURE, *run.report.inputs} and value != paper[name]
-    ]
     place = args.device + (f" x {ranks.count()}" if ranks.count() > 1 else "")
     run.header += [
         f"Data: {data}",
         f"Model: {args.model}, on {place} in {args.dtype}, sampled with {args.sampler}, "
         f"preset {args.preset}",
-        f"Departs from the paper (in brackets): {', '.join(departures) or 'nowhere'}",
+        *departures(args, envs, run.report),
     ]
     print(printable("\n".join(run.header)))
     if (args.device, args.dtype) == ("cpu", "float32") and args.preset != "tiny":
@@ -62,7 +52,7 @@ def prepare(run: "Run", envs: Environments | None, plays: bool, options: dict[st
     keep_freed_memory(args.device)
     if not os.path.isdir(run.state.get("start", "")):
         run.state["start"] = warm_start.starting_model(args, envs, note=run.note, **options)
-    return load_chat(run.state["start"], bool(envs and envs.any_call_form))
+    return load_chat(run.state["start"], bool(envs and envs.any_call_form), args.thinking)
 
 
 def load_agent(run: "Run", reference: bool) -> Agent:
@@ -85,6 +75,6 @@ def load_agent(run: "Run", reference: bool) -> Agent:
         run.folder.open(args, run.data)
         write_json(run.folder.path / "eval.json", state["eval"])  # "after" is out of date
         run.folder.commit()  # so that the next resume finds a W&B run that this one has opened
-    protocol = {"split": args.eval_split, "temperature": args.temperature}
+    protocol = {"split": args.eval_split, "temperature": args.for_evaluation().temperature}
     state.setdefault("eval", {"data": run.data, **protocol})
     return Agent(policy, run.chat, sampler, frozen)

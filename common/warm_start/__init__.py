@@ -20,7 +20,7 @@ from ..model.policy import Policy
 from ..records import Episode, Sample
 from ..run.folder import write_json
 from ..settings import origin
-from .demonstrations import AT_ONCE, Prompter, demonstrations, whole_history, with_tokens
+from .demonstrations import AT_ONCE, Prompter, kept_demonstrations, whole_history, with_tokens
 from .sft import sft
 from .tiny import build_tiny
 
@@ -56,7 +56,7 @@ def starting_model(
 
     def play(count: int) -> list[Episode]:
         options = {"skill": args.warm_skill, "max_turns": args.max_turns, "seed": args.seed}
-        return demonstrations(envs, count, **options, intercept=intercept) if envs else []
+        return kept_demonstrations(envs, count, **options, intercept=intercept) if envs else []
 
     any_form = bool(envs and envs.any_call_form)
     if model == "tiny":
@@ -69,7 +69,7 @@ def starting_model(
         model = build_tiny([*texts, *vocabulary], args.seed)
     if not steps:
         return model
-    chat = load_chat(model, any_form)
+    chat = load_chat(model, any_form, args.thinking)
     played = logged.episodes if logged else play(count)
     encoded = (with_tokens(episode, chat, args.max_context, prompter) for episode in played)
     if not (episodes := [episode for episode in encoded if episode.turns]):

@@ -6,17 +6,21 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from ..envs.outages import with_retries
+from ..envs.parsing import reading
 from ..envs.pool import Environments, Intercept
 from ..errors import UserError, printable
+from ..model.cache import ABOUT, cached
 from ..model.chat import Chat
 from ..ranks import gather, share
 from ..records import Episode, Move, Turn
 from ..seeds import stable_seed
+from ..typed import validated
 
 AT_ONCE = 32
 ONE_CALL = re.compile(r"[\w.-]+ \{.*\}")  # the key of a single tool call
@@ -68,6 +72,25 @@ def demonstrations(
     return episodes
 
 
+def kept_demonstrations(envs: Environments, count: int, **options: Any) -> list[Episode]:
+    """Like `demonstrations`, but play them only once if the environment has a key for them."""
+    asking = envs.idle[-1] if envs.idle else next(iter(envs.busy.values()))
+    key = asking.submit(lambda env: getattr(env, "demonstration_key", None)).result()
+    if not key or options["intercept"]:
+        return demonstrations(envs, count, **options)
+
+    def make(folder: Path) -> None:
+        episodes = demonstrations(envs, count, **options)
+        folder.mkdir()
+        (folder / "episodes.json").write_text(json.dumps(episodes, default=vars), "utf-8")
+        (folder / ABOUT).write_text(json.dumps(f"{count} on {envs.description}"), "utf-8")
+
+    recipe = envs.name, key, envs.tasks("train"), count, options
+    file = Path(cached("demonstrations", recipe, make)) / "episodes.json"
+    with reading(file, "Delete its folder, and they are played again.", "the demonstrations"):
+        return validated(list[Episode], json.loads(file.read_bytes()))
+
+
 def whole_history(episode: Episode, turn: Turn, chat: Chat) -> Turn:
     return replace(turn, prompt_ids=chat.prompt(episode.history(), turn.shown))
 
@@ -82,7 +105,8 @@ def with_tokens(
         turn, ids = prompter(encoded, turn, chat), chat.encode_reply(turn.text)
         if own_format and turn.action and ONE_CALL.fullmatch(turn.action.key):
             name, _, arguments = turn.action.key.partition(" ")
-            ids = chat.encode(chat.write_call(name, json.loads(arguments))) + chat.end_of_turn
+            call = chat.write_call(name, json.loads(arguments))
+            ids = chat.encode(chat.empty_thought + call) + chat.end_of_turn
         if len(turn.prompt_ids) + len(ids) > max_context:
             break
         encoded.turns.append(replace(turn, reply=replace(turn.reply, ids=ids)))

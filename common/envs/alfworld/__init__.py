@@ -1,5 +1,6 @@
 """ALFWorld (Shridhar et al., 2021): household tasks as text games, run by the real package."""
 
+import hashlib
 import os
 import random
 import re
@@ -12,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from ...errors import UserError
 from ...records import Action, Step
-from ..parsing import find_action
+from ..parsing import find_action, system_prompt
 from .games import HELD_OUT, Games, task_type
 from .notes import THING, Goal, Notes, kind
 
@@ -20,6 +21,11 @@ SYSTEM = (
     "Do the household task. End each reply with one command, as in <action>go to desk 1</action>. "
     "You can always go to any place in the room. Each observation lists the other commands."
 )
+SHORT_SYSTEM = (
+    "Do the household task. Reply with one command, as in\nAction: go to desk 1\n"
+    "The commands are go to, open, close, take, put, clean, heat, cool and use."
+)
+FILLER = re.compile(r"You arrive at [^.]*\. |\b(?:[Tt]he|an?) (?=[a-z]+ \d)")  # on short pages
 BLOCK = re.compile(r"<action>\s*+([^<]*[^<\s])\s*+</action>")
 LINE = re.compile(r"^Action:[ \t]*+(.*\S)", re.MULTILINE)
 OLD_WORDING = re.compile(r"^put (.+) in/on (.+)$")
@@ -37,7 +43,17 @@ def canonical(command: str) -> str:
 class AlfWorld:
     """`data` is the folder of the games, and `test` names the subfolder of the test split."""
 
-    def __init__(self, data: str | None = None, test: str = "valid_seen") -> None:
+    def __init__(
+        self,
+        data: str | None = None,
+        test: str = "valid_seen",
+        pages: str = "full",
+        thought: bool = False,
+    ) -> None:
+        if pages not in ("full", "short"):
+            raise UserError(f"--env-args: pages is full or short, not {pages!r}")
+        self.short = pages == "short"
+        self.system = system_prompt(SHORT_SYSTEM if self.short else SYSTEM, thought)
         if not all(map(find_spec, ("alfworld", "textworld", "fast_downward"))):
             raise UserError("--env alfworld needs its package: pip install alfworld==0.4.2")
         if test not in HELD_OUT:
@@ -45,7 +61,15 @@ class AlfWorld:
         folder = Path(data or os.environ.get("ALFWORLD_DATA", "~/.cache/alfworld")).expanduser()
         with sharing:
             self.games = shared[folder, test] = shared.get((folder, test)) or Games(folder, test)
-        self.description = self.games.description
+        self.description = self.games.description + ", short pages" * self.short
+
+    @property
+    def demonstration_key(self) -> str:
+        """The same for the same training games, settings and code, so demonstrations are kept."""
+        games = [self.games.root / task / "game.tw-pddl" for task in self.tasks("train")]
+        code = sorted(Path(__file__).parent.glob("*.py"))
+        contents = [self.system.encode(), *(file.read_bytes() for file in code + games)]
+        return hashlib.sha256(b"".join(contents)).hexdigest()
 
     def tasks(self, split: str) -> list[str]:
         return self.games.splits[split]
@@ -56,7 +80,8 @@ class AlfWorld:
         self.game = game  # Release the old game only now: another episode may be opening it.
         opening = state["feedback"].split("\n\n", 1)[-1]  # without TextWorld's banner
         self.goal, self.notes, self.places = Goal.read(opening), Notes(), THING.findall(opening)
-        messages = [{"role": "system", "content": SYSTEM}, self.view(state | {"feedback": opening})]
+        system = {"role": "system", "content": self.system}
+        messages = [system, self.view(state | {"feedback": opening})]
         facts = {"category": task_type(task), **asdict(self.goal), **asdict(self.notes)}
         return Step(messages=messages, facts=facts)
 
@@ -82,6 +107,8 @@ class AlfWorld:
     def view(self, state: dict[str, Any]) -> dict[str, str]:
         """Build the observation. Omit the many "go to" commands, which would fill the context."""
         self.commands = {canonical(command): command for command in state["admissible_commands"]}
+        if self.short:
+            return {"role": "user", "content": FILLER.sub("", state["feedback"])}
         listed = ", ".join(c for c in self.commands.values() if not c.startswith("go to "))
         return {"role": "user", "content": f"{state['feedback']}\nCommands: {listed}"}
 
@@ -90,7 +117,8 @@ class AlfWorld:
         wanted = self.next_commands() if rng.random() < skill else []
         options = [command for command in wanted if command in self.commands]
         command = options[0] if options else rng.choice(list(self.commands))
-        return f"<action>{self.commands[command]}</action>"
+        form = "Action: {}" if self.short else "<action>{}</action>"
+        return form.format(self.commands[command])
 
     def next_commands(self) -> list[str]:
         """Return commands in order of preference. The game may not allow the first ones now."""

@@ -21,7 +21,7 @@ TASK_TYPES = {  # the short names that papers use
     "pick_cool_then_place_in_recep": "cool",
     "pick_two_obj_and_place": "pick two",
 }
-HELD_OUT = ["valid_seen", "valid_unseen"]
+HELD_OUT = ["valid_seen", "valid_unseen", "valid_train"]
 ADVICE = (
     "Run alfworld-download, or give --data the folder that holds json_2.1.1. See docs/alfworld.md."
 )
@@ -56,7 +56,14 @@ class Games:
     def __init__(self, data: Path, test: str) -> None:
         self.root = next(iter(sorted(data.glob("json_2*/"), reverse=True)), data)
         train = "train" if any(self.root.glob("train/*/*/game.tw-pddl")) else "valid_train"
-        folders = {"train": train, "dev": HELD_OUT[test == HELD_OUT[0]], "test": test}
+        if test == train:
+            raise UserError(
+                f"--env alfworld cannot test on valid_train: {self.root} has no train folder, so "
+                "those games are trained on. Add it, or pass "
+                """--env-args '{"test": "valid_seen"}'."""
+            )
+        dev = "valid_seen" if test == "valid_unseen" else "valid_unseen"
+        folders = {"train": train, "dev": dev, "test": test}
         self.wordings: set[str] = set()
         self.splits = {split: self.solvable(folder) for split, folder in folders.items()}
         if not any(self.splits.values()):

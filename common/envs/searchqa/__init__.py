@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...errors import UserError
 from ...records import Action, Step
-from ..parsing import find_action
+from ..parsing import find_action, system_prompt
 from .engines import Retriever
 from .files import Files
 from .generated import Generated
@@ -35,7 +35,9 @@ class SearchQA:
         sets: str | None = None,
         train_sets: str | None = None,
         top_k: int = 3,
+        thought: bool = False,
     ) -> None:
+        self.system = system_prompt(SYSTEM, thought)
         options = {"corpus": corpus, "retriever": retriever, "sets": sets, "train_sets": train_sets}
         for name, value in options.items():
             if not isinstance(value, str | None):
@@ -56,7 +58,7 @@ class SearchQA:
         self.question, self.engine = self.source.open(task)
         self.queries: list[str] = []
         self.passages: list[Passage] = []  # the results of the last search
-        messages = [("system", SYSTEM), ("user", self.question.text)]
+        messages = [("system", self.system), ("user", self.question.text)]
         return Step(
             messages=[{"role": role, "content": content} for role, content in messages],
             facts={"category": self.question.set, "question": self.question.text, **self.facts()},

@@ -3,6 +3,7 @@
 import os
 import re
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
 
 from ...endpoint import check_url
@@ -21,7 +22,7 @@ TEXT = re.compile(r"(?s)\S(?:.*\S)?")
 
 
 class Tau2:
-    """`user` and `judge` are models served at `url`. `test` is "test", or "base" for all tasks."""
+    """`user` and `judge` are models served at `url`. See docs/benchmarks.md for the rest."""
 
     no_replay = "its user is a language model, which answers differently each time"
     any_call_form = True  # see `calls`
@@ -34,7 +35,12 @@ class Tau2:
         judge: str = "",
         test: str = "test",
         data: str | None = None,
+        user_temperature: float = 0.0,
+        max_calls: int = calls.MAX_CALLS,
     ) -> None:
+        self.max_calls = calls.checked_limit(max_calls)
+        if type(user_temperature) not in (int, float) or not 0 <= user_temperature <= 2:
+            raise UserError("--env-args: user_temperature must be a number from 0 to 2")
         if not find_spec("tau2"):
             raise UserError("--env tau2 needs Sierra's package: see docs/benchmarks.md")
         if not (user and url) or test not in ("test", "base"):
@@ -48,25 +54,36 @@ class Tau2:
         os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # Else the import downloads prices.
         from .simulation import load_domain  # tau2 reads both variables on import.
 
-        self.domain, self.test = load_domain(domain, user, judge or user, url), test
+        models = user, judge or user, url, user_temperature
+        self.domains = {name: load_domain(name, *models) for name in str(domain).split("+")}
+        self.test = test
         self.description = f"tau2-bench {domain} ({test} split), with the user {user}"
 
     def tasks(self, split: str) -> list[str]:
-        """Return a split. tau2 has no dev split, so hold out an eighth of its training tasks."""
-        test = self.domain.splits[self.test]
-        rest = sorted(set(self.domain.splits["train"]) - set(test), key=stable_seed)
-        return {"test": test, "dev": rest[: len(rest) // 8], "train": rest[len(rest) // 8 :]}[split]
+        """Return a split. tau2 has no dev split, so hold out an eighth of its training tasks.
+
+        Several domains are interleaved, and an id then starts with its domain, as in "retail/5".
+        """
+        by_domain = []
+        for name, domain in self.domains.items():
+            test = domain.splits[self.test]
+            rest = sorted(set(domain.splits["train"]) - set(test), key=stable_seed)
+            own = {"test": test, "dev": rest[: len(rest) // 8], "train": rest[len(rest) // 8 :]}
+            by_domain.append([f"{name}/" * (len(self.domains) > 1) + task for task in own[split]])
+        return [task for row in zip_longest(*by_domain) for task in row if task is not None]
 
     def reset(self, task: str, *, seed: int) -> Step:
-        self.talk = self.domain.open(task, seed)
+        name, task = task.split("/", 1) if len(self.domains) > 1 else (*self.domains, task)
+        self.talk = self.domains[name].open(task, seed)
         self.schemas = {tool["function"]["name"]: tool["function"] for tool in self.talk.tools}
         system = SYSTEM.format(policy=self.talk.policy)
         opening = {"role": "system", "content": system, "tools": self.talk.tools}
-        return Step(messages=[opening, *self.talk.listen()], facts={"service": self.domain.name})
+        facts = {"service": name} | ({"category": name} if len(self.domains) > 1 else {})
+        return Step(messages=[opening, *self.talk.listen()], facts=facts)
 
     def parse(self, text: str) -> Action | None:
-        if call := calls.parse_all(text, self.schemas):
-            return call
+        if call := calls.parse_all(text, self.schemas, self.max_calls):
+            return calls.with_tags(call, text)
         found = find_action(TEXT, text)
         return found and Action(key=call_key(SAY, {"text": found[0]}), span=found.span())
 

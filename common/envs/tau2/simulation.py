@@ -86,7 +86,7 @@ class Conversation:
         tools = env.get_user_tools(*[own_tools] * bool(own_tools)) if env.user_tools else None
         user = UserSimulator(
             llm=domain.user,
-            llm_args=dict(domain.server),
+            llm_args=domain.server | {"temperature": domain.user_temperature},
             instructions=task.user_scenario,
             tools=tools,
         )
@@ -145,16 +145,16 @@ class Conversation:
 
 
 class Domain:
-    def __init__(self, name: str, user: str, judge: str, url: str) -> None:
+    def __init__(self, name: str, user: str, judge: str, url: str, user_temperature: float) -> None:
         try:
             self.tasks = {task.id: task for task in registry.get_tasks_loader(name)()}
             self.splits = registry.get_task_splits_loader(name)()
         except (KeyError, TypeError, OSError, ValueError) as error:
             raise UserError(
                 f"--env tau2 cannot load the domain {name!r} ({summary(error)}). It takes retail, "
-                "airline or telecom, and --data is the folder that holds tau2/domains."
+                "airline or telecom, or several joined by +. --data holds tau2/domains."
             ) from None
-        self.name, self.user = name, f"openai/{user}"
+        self.name, self.user, self.user_temperature = name, f"openai/{user}", user_temperature
         self.server = {"api_base": url, "api_key": api_key(), "temperature": 0.0}
         # tau2 has no setting for its judge, which would default to an OpenAI model.
         evaluator_nl_assertions.DEFAULT_LLM_NL_ASSERTIONS = f"openai/{judge}"

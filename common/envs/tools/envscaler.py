@@ -18,7 +18,8 @@ LAYOUT = (
     '"checklist_with_func". See docs/tools.md.'
 )
 SHARES = ["train"] * 8 + ["dev", "test"]
-REPLY_FORMAT = "Make one tool call a turn. When the task is done, reply to the user with no call."
+ONE_CALL = "Make one tool call a turn."
+REPLY_FORMAT = f"{ONE_CALL} When the task is done, reply to the user with no call."
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import UserError
 from ...records import Action, Message, Step
-from ..parsing import find_action
+from ..parsing import find_action, system_prompt
 from .generated import Generated
 from .official import FILES, Official
 from .pages import ITEM_WORDS, TABS, Page, compact, first_words, original, short, short_row
@@ -39,6 +39,7 @@ class WebShop:
         pages: str | None = None,
         catalogue: str | None = None,
         goals: str | None = None,
+        thought: bool = False,
     ) -> None:
         self.pages = pages or ("compact" if data is None else "short")
         for name, value, known in [
@@ -50,6 +51,8 @@ class WebShop:
                 raise UserError(f"--env-args: {name} is {' or '.join(known)}, not {value!r}")
         if data is None and (catalogue or goals):
             raise UserError("--env-args: catalogue and goals choose among the files of --data")
+        system = SYSTEM.replace("item code", "item number") if self.pages == "short" else SYSTEM
+        self.system = system_prompt(system, thought)
         self.source: Generated | Official = (
             Generated()
             if data is None
@@ -63,9 +66,8 @@ class WebShop:
     def reset(self, task: str, *, seed: int) -> Step:
         self.shop, self.goal = self.source.open(task)
         self.page = Page()
-        system = SYSTEM.replace("item code", "item number") if self.pages == "short" else SYSTEM
         return Step(
-            messages=[{"role": "system", "content": system}, self.view()],
+            messages=[{"role": "system", "content": self.system}, self.view()],
             facts={"instruction": self.goal.instruction, **self.facts()},
         )
 

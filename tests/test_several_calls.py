@@ -1,0 +1,100 @@
+"""Several tool calls in a reply: each one fails on its own, and a rewind replays the others."""
+
+import json
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from helpers import say
+
+import agent_reflex as ar
+from common import Environments, UserError, error_step, failed_calls, rewind
+from common.envs.tools import Tools
+
+
+@pytest.fixture(scope="module")
+def envs():
+    with Environments("tools", env_args='{"max_calls": 5}') as pool:
+        yield pool
+
+
+def solution(task):
+    """The expert's calls, and their results."""
+    env, calls, results = Tools(), [], []
+    env.reset(task, seed=0)
+    while action := env.parse(text := env.demonstrate(random.Random(0), 1.0)):
+        calls.append(text)
+        results += env.step(action).messages
+    return calls, results
+
+
+def test_calls_in_one_reply_do_what_they_do_one_by_one(envs):
+    for task in envs.tasks("train")[:12]:
+        calls, results = solution(task)
+        (episode,) = envs.start([task], [0])
+        say(envs, [episode], ["\n".join(calls)], partial(ar.inject, rate=0))
+        say(envs, [episode], ["Done."])
+        assert episode.turns[0].step.messages == results and episode.turns[0].executed
+        assert episode.turns[1].step.success
+
+
+@pytest.mark.parametrize(("limit", "made"), [(1, 1), (5, 5)])
+def test_calls_past_the_limit_are_not_made(limit, made):
+    env = Tools(max_calls=limit)
+    env.reset(task := env.tasks("train")[0], seed=0)
+    assert len(env.step(env.parse("\n".join(solution(task)[0][:1] * 7))).messages) == made
+
+
+def test_each_call_fails_independently_at_the_fault_rate(envs):
+    task = envs.tasks("train")[0]
+    episodes = envs.start([task] * 40, [0] * 40)
+    for member, episode in enumerate(episodes):
+        episode.extra["member"] = member
+    say(envs, episodes, ["\n".join(solution(task)[0][:1] * 5)] * 40, partial(ar.inject, rate=0.3))
+    counts = [len(failed_calls(episode)) for episode in episodes]
+    assert 45 <= sum(counts) <= 75 and {1, 2, 3} <= set(counts)
+    for episode, count in zip(episodes, counts, strict=True):
+        texts = [message["content"] for message in episode.turns[0].step.messages]
+        assert (len(texts), sum(text.startswith("Error") for text in texts)) == (5, count)
+
+
+def test_a_failed_call_changes_nothing_also_after_a_rewind(envs):
+    task = next(task for task in envs.tasks("train") if len(solution(task)[0]) == 3)
+    calls, _ = solution(task)
+
+    def fail_last(episode, action):
+        return error_step(episode, "Error 500.", fault=500) if action.index == 2 else None
+
+    (played,) = envs.start([task], [0])
+    say(envs, [played], ["\n".join(calls)], fail_last)
+    assert failed_calls(played) == [(calls[2].split()[0], 500)]
+    stops, retries = rewind(envs, [played, played])
+    say(envs, [stops, retries], ["Done.", calls[2]])
+    say(envs, [retries], ["Done."])
+    assert (stops.turns[-1].step.success, retries.turns[-1].step.success) == (False, True)
+
+
+def test_a_long_result_loses_its_middle():
+    env = Tools(max_result=10)
+    env.reset(task := env.tasks("train")[0], seed=0)
+    env.session.call = lambda *_: "abcdefghijklmnopqrstuvwxyz"
+    assert env.step(env.parse(solution(task)[0][0])).messages[0]["content"] == "abcde [...] vwxyz"
+
+
+@pytest.mark.parametrize("given", [{"max_calls": 0}, {"max_calls": "5"}, {"max_result": -1}])
+def test_a_bad_limit_is_named(given):
+    with pytest.raises(UserError, match=next(iter(given))):
+        Environments("tools", env_args=json.dumps(given))
+
+
+def test_separate_tasks_keep_orpos_tasks_apart_from_the_earlier_stages(envs, monkeypatch):
+    monkeypatch.setitem(envs.splits, "train", pool := envs.tasks("train")[:40])
+
+    def tasks(phase, args):
+        return {e.task for n in range(1, 6) for e in ar.new_batch(envs, phase, n, 0, args)}
+
+    shared = ar.Args(tasks_per_update=8, group_size=1)
+    assert tasks("attempts", shared) == tasks("train", shared) == set(pool)
+    early, late = (tasks(p, replace(shared, separate_tasks=True)) for p in ("attempts", "train"))
+    assert not early & late and len(early) == len(late) == 20
