@@ -81,6 +81,17 @@ def test_a_template_with_no_thinking_mode_ignores_the_switch():
     assert on.encode_reply("go") == off.encode_reply("go")
 
 
+def test_a_model_that_never_thinks_gets_no_thought_from_its_templates_history():
+    chat = chat_of(TURNS.replace("not enable_thinking", "false").replace("OPEN", ""), False)
+    assert chat.decode(chat.encode_reply("go")) == "go"
+
+
+def test_an_action_in_gemmas_thought_is_not_taken():
+    thought = "<|channel>thought\nclick[buy now]\n"
+    assert WebShop().parse(thought) is None
+    assert WebShop().parse(f"{thought}<channel|>click[red]").key == "click[red]"
+
+
 def test_the_flag_reaches_the_prompts_of_a_run(script, model_folder, tmp_path):
     model = shutil.copytree(model_folder("llama"), tmp_path / "model")
     make_tokenizer(TEMPLATES["opens"]).save_pretrained(model)

@@ -12,6 +12,7 @@ from ..errors import UserError, summary
 # The first opening tag may be in the prompt, and a truncated reply has no closing tag.
 THINKING = re.compile(
     r"\A(?:(?!<think>).)*?</think>|<think>.*?(?:</think>|\Z)"
+    r"|<\|channel>thought.*?(?:<channel\|>|\Z)"  # Gemma 4's
     r"|<\|channel\|>analysis.*?(?:<\|end\|>|\Z)"  # gpt-oss's thinking, then its answer header
     r"|(?:<\|start\|>assistant)?<\|channel\|>final<\|message\|>",
     re.DOTALL,

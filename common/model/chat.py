@@ -82,7 +82,7 @@ class Chat:
         # Some prompts end inside a thought. A reply that we write must then close it first.
         self.opens_thought = cue.rstrip().endswith("<think>")
         self.empty_thought = "\n</think>\n\n" * self.opens_thought
-        if "</think>" in header:
+        if "</think>" in header and (self.thinking or self.opens_thought):
             self.channel, self.empty_thought = "", header
         if self.channel and self.closing[-1] not in stops and eos is not None:
             self.end_of_turn = [eos]
