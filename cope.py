@@ -67,7 +67,7 @@ class Args(RunArgs):
     success_filter: bool = True  # forecast only successful episodes
     group_norm: bool = True  # divide by the number of forecast episodes in the group
     invalid_filter: bool = False  # leave actions that the environment rejected out of forecasts
-    forecast_per: Literal["line", "turn"] = "line"  # an action a line, or a turn for tool calls
+    forecast_per: Literal["line", "turn"] = "line"  # each action gets a line, or its own turn
     reduction: Literal["paper", "token_mean", "mixed"] = "paper"  # ablations: see token_mean
     teach_forecast: bool = True  # add forecast examples to the warm start, for every --aux
     grad_ratio_every: int = 10  # log aux_grad_ratio every this many updates; 0 disables it
@@ -152,13 +152,14 @@ def forecast_targets(episode: Episode, weight: float, chat: Chat, args: Args) ->
     targets = []
     for t, turn in enumerate(episode.turns):
         chunk = action_chunk(episode, t, args.horizon, args.invalid_filter)
-        roles = {m["role"] for u in episode.turns[t : t + len(chunk)] for m in u.step.messages}
-        if not chunk or (args.forecast_per == "turn" and "tool" not in roles):
-            continue  # B.2: forecasts of talk alone would teach the agent to stop calling tools
+        answers = [m for later in episode.turns[t : t + len(chunk)] for m in later.step.messages]
+        only_talk = args.forecast_per == "turn" and all(m["role"] != "tool" for m in answers)
+        if not chunk or only_talk:  # the paper's appendix B.2 skips forecasts with no tool call
+            continue
         # h_t is the earlier turns, and then the observation that turn t was shown.
         history, new = episode.history(t), [*turn.shown, {"role": "user", "content": instruction}]
         for reply in chunk if args.forecast_per == "turn" else ["\n".join(chunk)]:
-            h, ids = chat.prompt(history, new), chat.encode_reply(reply)  # ends with end-of-turn
+            h, ids = chat.prompt(history, new), chat.encode_reply(reply)  # + the terminal token
             targets.append(Target(kind="forecast", turn=t, prompt_ids=h, ids=ids, weight=weight))
             history, new = h + ids, [{"role": "user", "content": "Next."}]
     return targets
@@ -439,8 +440,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
-    "alfworld": {"max_turns": 20},
-    "searchqa": {"max_turns": 4},
+    "alfworld": {"max_turns": 20}, "searchqa": {"max_turns": 4},
     "tau2": {"forecast_per": "turn"},
     "paper webshop": {"env_args": '{"thought": true, "pages": "original"}'},  # Tables 9 to 11
     "paper alfworld": {

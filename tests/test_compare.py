@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,3 +115,14 @@ def test_it_reads_runs_of_format_1(make, capsys, tmp_path):
     folders = [file.parent for file in tmp_path.rglob("args.json")]
     rows, _ = compare(capsys, *folders)
     assert {name.split()[0] for name in rows} == {f"{script}.py" for script in SCRIPTS}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_run_from_before_a_setting_existed_is_grouped_with_a_new_seed(make, capsys, name):
+    file = Path(make("old", 0.1, 0.5, name, seed=0)) / "args.json"
+    stored = json.loads(file.read_text())
+    newer = "thinking eval_max_turns eval_temperature forecast_per history_turns separate_tasks"
+    stored["args"] = {k: v for k, v in stored["args"].items() if k not in newer.split()}
+    file.write_text(json.dumps(stored))
+    rows, _ = compare(capsys, "old", make("new", 0.1, 0.7, name, seed=1))
+    assert list(rows) == [f"{name}.py"]

@@ -11,6 +11,7 @@ from helpers import say
 import agent_reflex as ar
 from common import Environments, UserError, error_step, failed_calls, rewind
 from common.envs.tools import Tools
+from common.envs.webshop import WebShop
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +99,11 @@ def test_separate_tasks_keep_orpos_tasks_apart_from_the_earlier_stages(envs, mon
     assert tasks("attempts", shared) == tasks("train", shared) == set(pool)
     early, late = (tasks(p, replace(shared, separate_tasks=True)) for p in ("attempts", "train"))
     assert not early & late and len(early) == len(late) == 20
+
+
+def test_an_environments_own_attribute_called_split_is_left_alone(monkeypatch):
+    monkeypatch.setattr(WebShop, "split", "train", raising=False)
+    with Environments("webshop") as shop:
+        (episode,) = shop.start(shop.tasks("train")[:1], [0])
+        say(shop, [episode], ["search[red]"], partial(ar.inject, rate=0))
+    assert episode.end is None and episode.turns[0].step.valid

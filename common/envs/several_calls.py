@@ -8,14 +8,14 @@ from .pool import checked
 
 
 def step_each(
-    env: Any, action: Action, intercept: Callable[[Action], Step | None]
+    env: Any, calls: list[Action], intercept: Callable[[Action], Step | None]
 ) -> tuple[Step, bool]:
     """Return the turn's step, and whether all its calls were executed.
 
     If not, its facts are those of the first intercepted call, and "intercepted" has all by index.
     """
     steps, intercepted = [], {}
-    for call in env.split(action):
+    for call in calls:
         if step := intercept(call):
             intercepted[str(call.index)] = step.facts
         steps.append(step or checked(env.step(call)))
@@ -28,6 +28,6 @@ def replays(env: Any, turn: Turn) -> bool:
     """Execute again the calls that were not intercepted. Return whether they give the same."""
     return all(
         checked(env.step(call)).messages == [turn.step.messages[call.index]]
-        for call in env.split(env.parse(turn.text))
+        for call in env.split_calls(env.parse(turn.text))
         if str(call.index) not in turn.extra["intercepted"]
     )

@@ -47,7 +47,7 @@ class Tools:
         several = self.max_calls > 1 and calls.parse_all(text, self.schemas, self.max_calls)
         return several or calls.parse(text, self.schemas)
 
-    def split(self, action: Action) -> list[Action]:
+    def split_calls(self, action: Action) -> list[Action]:
         keys = action.key.split("\n")
         return [Action(key=key, span=action.span, index=i) for i, key in enumerate(keys)]
 
