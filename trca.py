@@ -784,7 +784,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "webshop --data": {"warm_skill": 0.85},
     "laptop webshop --data": {
         "warm_start": 60, "warm_lr": 3e-4, "max_context": 1280, "micro_batch_tokens": 1536,
-        "max_turns": 6,
+        "updates": 14, "kl_coef": 0.0, "max_turns": 6,  # the same budget as cope.py's
     },
 }  # fmt: skip
 

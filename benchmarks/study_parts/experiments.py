@@ -73,7 +73,19 @@ AFTER_RESFT = (
 AFTER_RSD = "--skills {first}/skills.json --noise-tasks 0"
 FAULTS = ("noisy_success", "success")
 
+WEBSHOP = "--env webshop --data {data}/webshop"
+SHOP_NUMBERS = ("success", "score", "valid_action_rate")
+
 EXPERIMENTS = {
+    "webshop": Experiment(
+        3,
+        {
+            "CoPE": f"cope.py {WEBSHOP}",
+            "TRCA": f"trca.py {WEBSHOP} --start-from {{first}}",
+            "GRPO": f"cope.py {WEBSHOP} --aux none",
+        },
+        numbers=SHOP_NUMBERS,
+    ),
     "cope-tiny": Experiment(
         5,
         variants(f"cope.py --model tiny {MIXED}", COPE_TINY),
