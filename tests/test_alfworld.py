@@ -1,6 +1,7 @@
 """The ALFWorld adapter. The slow tests need the real package and its games."""
 
 import json
+import random
 import re
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ import trca
 from common import Environments, UserError
 from common.envs import alfworld
 from common.envs.alfworld import AlfWorld
-from common.envs.alfworld.engine import Engine
+from common.envs.alfworld.engine import Engine, new_game, play
 from common.envs.alfworld.notes import Goal, Notes
 
 
@@ -132,6 +133,24 @@ def test_the_splits_are_the_benchmarks_and_their_first_tasks_are_mixed(alfworld_
         assert (goal.target, goal.destination) == (target, destination)
         assert goal.count == 1 + ("two" in kind)
         assert goal.treatment == next((t for t in ("clean", "heat", "cool") if t in kind), None)
+
+
+@pytest.mark.slow
+def test_the_patched_engine_answers_as_textworld_does(alfworld_data):
+    plans = json.loads((alfworld_data / "verified_plans.json").read_text())
+    libraries, rng = Engine.start(), random.Random(0)
+    for name in sorted(plans)[::4]:
+        plain, patched = new_game(), libraries.fork()  # this process is never patched
+        state = play(plain, "load", str(alfworld_data / name))
+        assert patched.ask("load", str(alfworld_data / name)) == state
+        plan = plans[name]["plan"]
+        for wanted in [*plan, *[""] * 10]:  # and then at random
+            allowed = {alfworld.canonical(c): c for c in state["admissible_commands"]}
+            command = (
+                allowed[alfworld.canonical(wanted)] if wanted else rng.choice([*allowed.values()])
+            )
+            state = play(plain, "step", command)
+            assert patched.ask("step", command) == state
 
 
 def engines():

@@ -1,6 +1,6 @@
 """Run TextWorld in separate processes, which are created by forking.
 
-Loading a game takes seconds, and so does every reset. Forking a loaded game takes milliseconds.
+Loading a game takes about a second. Forking a loaded game takes milliseconds.
 So a root process imports the libraries, one fork per game holds that game's initial state, and each
 episode forks again. Episodes can then step on all cores, which threads could not do because
 TextWorld's parsers are global.
@@ -17,6 +17,7 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
+from functools import cache
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
@@ -78,6 +79,23 @@ class Engine:
         return answer
 
 
+def remove_repeated_work() -> None:
+    """Patch this process's TextWorld, whose repeated work would take most of a CPU run.
+
+    It compiles a game four times, twice for a planner that we never call. At each step it parses
+    every command's template again, and deep-copies values that it never changes.
+    """
+    import fast_downward
+    from textworld.envs.pddl import textgen
+    from textworld.logic import Rule
+
+    compile_once = cache(fast_downward.pddl2sas)
+    fast_downward.pddl2sas = lambda domain, problem, **_: compile_once(domain, problem)
+    textgen._parse_and_convert = cache(textgen._parse_and_convert)
+    Rule.parse_conjunctive_query = cache(Rule.parse_conjunctive_query)
+    textgen.copy_context = lambda old: old | {k: dict(old[k]) for k in ("variables", "mapping")}
+
+
 def new_game() -> Any:
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
     from textworld import EnvInfos
@@ -96,6 +114,7 @@ def play(game: Any, verb: str, argument: str) -> dict[str, Any]:
 def serve(connection: Connection) -> None:
     """Answer requests until the pipe closes. On an error, send its text and stop."""
     try:
+        remove_repeated_work()
         game = new_game()
         connection.send(None)
         while True:
