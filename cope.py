@@ -440,8 +440,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
-    "alfworld": {"max_turns": 20}, "searchqa": {"max_turns": 4},
-    "tau2": {"forecast_per": "turn"},
+    "alfworld": {"max_turns": 20}, "searchqa": {"max_turns": 4}, "tau2": {"forecast_per": "turn"},
     "paper webshop": {"env_args": '{"thought": true, "pages": "original"}'},  # Tables 9 to 11
     "paper alfworld": {
         "updates": 100, "minibatches": 8, "eval_max_turns": 30,
@@ -460,6 +459,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "updates": 11, "minibatches": 2, "lr": 3e-5, "grad_ratio_every": 20, "save_every": 6,
         "kl_coef": 0.0,  # saves a model and its pass: so short a run stays near its start anyway
     },
+    "laptop alfworld": {"updates": 15, "group_size": 6, "kl_coef": 0.0, "episodes_at_once": 70},
     "webshop --data": {"warm_skill": 0.85},
     "laptop webshop --data": {
         "warm_start": 60, "warm_lr": 3e-4, "max_context": 1280, "micro_batch_tokens": 1536,

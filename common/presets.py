@@ -15,7 +15,7 @@ DEMO_STEPS = 100  # of the warm start, if --demos is given and the preset has no
 # For any script, under the same keys as its PRESETS, which beat these.
 BENCHMARKS: dict[str, dict[str, Any]] = {
     "laptop alfworld": {
-        "env_args": '{"pages": "short"}', "max_reply_tokens": 20,
+        "env_args": '{"pages": "short"}', "max_reply_tokens": 20, "micro_batch_tokens": 2048,
         "warm_start": 90, "warm_lr": 3e-4, "warm_skill": 0.9,
     },
 }  # fmt: skip

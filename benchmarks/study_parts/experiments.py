@@ -74,6 +74,7 @@ AFTER_RSD = "--skills {first}/skills.json --noise-tasks 0"
 FAULTS = ("noisy_success", "success")
 
 WEBSHOP = "--env webshop --data {data}/webshop"
+ALFWORLD = "--env alfworld --data {data}/alfworld"
 SHOP_NUMBERS = ("success", "score", "valid_action_rate")
 
 EXPERIMENTS = {
@@ -85,6 +86,16 @@ EXPERIMENTS = {
             "GRPO": f"cope.py {WEBSHOP} --aux none",
         },
         numbers=SHOP_NUMBERS,
+    ),
+    "alfworld": Experiment(
+        2,
+        {
+            "TRCA": f"trca.py {ALFWORLD}",
+            "GRPO": f"trca.py {ALFWORLD} --advantage grpo",
+            "CoPE": f"cope.py {ALFWORLD} --max-turns 25 --start-from {{first}}",
+        },
+        numbers=("success", "valid_action_rate"),
+        by="categories",
     ),
     "cope-tiny": Experiment(
         5,
