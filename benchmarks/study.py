@@ -18,6 +18,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import tyro
 
@@ -25,7 +26,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.study_parts import claims, figures
-from benchmarks.study_parts.experiments import EXPERIMENTS
+from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START
 from cleanagent import plots
 from cleanagent.results import record
 
@@ -40,10 +41,10 @@ def processor() -> str:
 
 def run_arm(words: list[str], out: Path, threads: int) -> None:
     """Run or resume a command. Record time and memory only if it ran without interruption."""
-    done, whole = out / "study.json", not (out / "args.json").exists()
+    done, whole = out / "study.json", "--eval-only" in words or not (out / "args.json").exists()
     if done.exists():
         return
-    if not whole and "--eval-only" not in words:
+    if not whole:
         words = [words[0], "--resume"]
     else:
         shutil.rmtree(out, ignore_errors=True)
@@ -64,16 +65,35 @@ def run_arm(words: list[str], out: Path, threads: int) -> None:
         shutil.rmtree(tensors)
 
 
+def finished(words: list[str], out: Path, threads: int) -> dict[str, Any]:
+    run_arm(words, out, threads)
+    return record(out) | json.loads((out / "study.json").read_bytes())
+
+
+def from_known_start(words: list[str], out: Path, threads: int, before: Any) -> dict[str, Any]:
+    """Train, and evaluate only the result: evaluating the same start again would add a third."""
+    trained = finished([*words, "--eval-tasks", "2"], out, threads)
+    model = ["--start-from", "", "--model", str(out / "model"), "--eval-only"]
+    tested = finished([*words, *model], out.with_name(f"{out.name}-eval"), threads)
+    if "minutes" in trained:  # an evaluation is never resumed, so it has its time
+        trained["minutes"] = round(trained["minutes"] + tested["minutes"], 1)
+    return trained | {"eval": {"before": before, "after": tested["eval"]["before"]}}
+
+
 def run_seed(name: str, seed: int, runs: Path, results: Path, data: Path, threads: int) -> None:
     """Run a seed's arms. Save all of their results or none, so that they share one warm start."""
-    experiment, places, records = EXPERIMENTS[name], {"data": str(data)}, {}
+    experiment, places = EXPERIMENTS[name], {"data": str(data)}
+    records: dict[str, dict[str, Any]] = {}
     for arm, command in experiment.arms.items():
         out = runs / name / str(seed) / re.sub(r"\W+", "-", arm.lower())
-        words = [word.format_map(places) for word in command.split()]
-        run_arm([*words, "--seed", str(seed)], out, threads)
+        words = [*(word.format_map(places) for word in command.split()), "--seed", str(seed)]
+        if SAME_START in command:
+            before = next(iter(records.values()))["eval"]["before"]
+            numbers = from_known_start(words, out, threads, before)
+        else:
+            numbers = finished(words, out, threads)
         start = json.loads((out / "checkpoint" / "state.json").read_bytes())["start"]
         places = {"first": str(out), "start": start} | places
-        numbers = record(out) | json.loads((out / "study.json").read_bytes())
         kept = {experiment.curve, "success", *experiment.peaks, *experiment.means}
         curves = {
             name: values for name, values in sorted(numbers["curves"].items()) if name in kept
@@ -102,7 +122,7 @@ def run(
         seeds: by default, all that an experiment has
         jobs: seeds that run at the same time
         threads: of each
-        data: a folder that holds webshop/, for the one experiment that needs it
+        data: a folder that holds webshop/, alfworld/ and search_qa/, for the real benchmarks
         runs: where the run folders go
         results: where each seed's figures go
     """
@@ -129,9 +149,9 @@ def run(
         return True
 
     with ThreadPoolExecutor(jobs) as workers:
-        finished = list(workers.map(attempt, todo))
+        completed = list(workers.map(attempt, todo))
     report(results)
-    if not all(finished):
+    if not all(completed):
         sys.exit(1)
 
 

@@ -9,7 +9,7 @@ from scripts import SCRIPTS
 
 from benchmarks import study
 from benchmarks.study_parts import claims, figures
-from benchmarks.study_parts.experiments import EXPERIMENTS, Experiment
+from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, Experiment
 from common import parse_args
 
 
@@ -104,9 +104,11 @@ def test_the_docs_tables_are_those_of_the_stored_figures():
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_arm_is_a_command_that_its_script_takes(name):
+def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
+    (tmp_path / "checkpoint").mkdir()
+    (tmp_path / "checkpoint" / "state.json").write_text('{"start": "tiny"}')
     for command in EXPERIMENTS[name].arms.values():
-        file, *flags = command.format(first="a", start="tiny", data="c").split()
+        file, *flags = command.format(first=tmp_path, start="tiny", data="c").split()
         module = SCRIPTS[file.removesuffix(".py")].module
         assert parse_args(module.Args, module.PRESETS, [*flags, "--seed", "3"]).seed == 3
 
@@ -134,6 +136,22 @@ def test_a_study_that_stopped_goes_on_and_repeats_nothing(model_folder, tmp_path
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="grad_norm"):
         study.plot((folder / "one",), ("sucess",), tmp_path / "b.png")
+
+
+@pytest.mark.slow
+def test_an_arm_that_skips_the_starts_evaluation_ends_as_a_whole_run_does(
+    model_folder, tmp_path, monkeypatch
+):
+    command = " ".join(["cope.py", *SCRIPTS["cope"].flags, "--lr 0.01 --eval-tasks 6"])
+    arms = {
+        "whole": f"{command} --model {model_folder('llama')}",
+        "short": f"{command} {SAME_START}",
+    }
+    monkeypatch.setattr(study, "EXPERIMENTS", {"quick": Experiment(1, arms)})
+    monkeypatch.setattr(claims, "CLAIMS", [])
+    study.run(runs=tmp_path / "runs", results=tmp_path / "results")
+    whole, short = figures.load(tmp_path / "results" / "quick")[0].values()
+    assert short["eval"] == whole["eval"] and whole["eval"]["before"] != whole["eval"]["after"]
 
 
 def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():

@@ -73,6 +73,7 @@ AFTER_RESFT = (
 AFTER_RSD = "--skills {first}/skills.json --noise-tasks 0"
 FAULTS = ("noisy_success", "success")
 
+SAME_START = "--start-from {first}"  # Such an arm also takes the first arm's evaluation of it.
 WEBSHOP = "--env webshop --data {data}/webshop"
 ALFWORLD = "--env alfworld --data {data}/alfworld"
 SHOP_NUMBERS = ("success", "score", "valid_action_rate")
@@ -82,8 +83,8 @@ EXPERIMENTS = {
         3,
         {
             "CoPE": f"cope.py {WEBSHOP}",
-            "TRCA": f"trca.py {WEBSHOP} --start-from {{first}}",
-            "GRPO": f"cope.py {WEBSHOP} --aux none",
+            "TRCA": f"trca.py {WEBSHOP} {SAME_START}",
+            "GRPO": f"cope.py {WEBSHOP} --aux none {SAME_START}",
         },
         numbers=SHOP_NUMBERS,
     ),
@@ -91,8 +92,8 @@ EXPERIMENTS = {
         2,
         {
             "TRCA": f"trca.py {ALFWORLD}",
-            "GRPO": f"trca.py {ALFWORLD} --advantage grpo",
-            "CoPE": f"cope.py {ALFWORLD} --max-turns 25 --start-from {{first}}",
+            "GRPO": f"trca.py {ALFWORLD} --advantage grpo {SAME_START}",
+            "CoPE": f"cope.py {ALFWORLD} --max-turns 25 {SAME_START}",
         },
         numbers=("success", "valid_action_rate"),
         by="categories",
