@@ -27,6 +27,24 @@ ONE_CALL = re.compile(r"[\w.-]+ \{.*\}")  # the key of a single tool call
 Prompter = Callable[[Episode, Turn, Chat], Turn]  # gives a turn its prompt, after an episode so far
 
 
+def demonstrate(
+    envs: Environments,
+    episodes: list[Episode],
+    skill: float,
+    max_turns: int,
+    intercept: Intercept | None = None,
+) -> None:
+    """Let the demonstrator play episodes that have started."""
+
+    def reply(live: list[Episode], env: Any, i: int) -> str:
+        return env.demonstrate(random.Random(stable_seed(live[i].seed, len(live[i].turns))), skill)
+
+    for _ in range(max_turns):
+        live = [episode for episode in episodes if episode.end is None]
+        texts = envs.each(live, partial(reply, live))
+        envs.step([Move(live[i], text) for i, text in texts.items()], intercept)
+
+
 def demonstrations(
     envs: Environments,
     count: int,
@@ -38,18 +56,11 @@ def demonstrations(
 ) -> list[Episode]:
     """Return the demonstrator's episodes on training tasks. They have no tokens yet."""
 
-    def demonstrate(live: list[Episode], env: Any, i: int) -> str:
-        rng = random.Random(stable_seed(live[i].seed, len(live[i].turns)))
-        return env.demonstrate(rng, skill)
-
     def play(numbers: list[int]) -> list[Episode]:
         seeds = [stable_seed(seed, "demonstration", i) for i in share(numbers)]
         tasks = [random.Random(s).choice(envs.tasks("train")) for s in seeds]
         batch = envs.start(tasks, seeds)
-        for _ in range(max_turns if envs.demonstrates else 0):
-            live = [episode for episode in batch if episode.end is None]
-            texts = envs.each(live, partial(demonstrate, live))
-            envs.step([Move(live[i], text) for i, text in texts.items()], intercept)
+        demonstrate(envs, batch, skill, max_turns if envs.demonstrates else 0, intercept)
         return gather(batch)
 
     episodes: list[Episode] = []
