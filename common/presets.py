@@ -18,6 +18,9 @@ BENCHMARKS: dict[str, dict[str, Any]] = {
         "env_args": '{"pages": "short"}', "max_reply_tokens": 20, "micro_batch_tokens": 2048,
         "warm_start": 90, "warm_lr": 3e-4, "warm_skill": 0.9,
     },
+    "laptop searchqa --data": {  # Real passages are long, and the first is usually the right one.
+        "env_args": '{"top_k": 1}', "warm_start": 60, "warm_lr": 3e-4, "warm_skill": 0.85,
+    },
 }  # fmt: skip
 
 
