@@ -1,6 +1,7 @@
 """The mechanism probes in benchmarks/, on random models."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -78,3 +79,23 @@ def test_shifts_are_those_of_plain_training_from_the_start_on_one_case(model_fol
     expected = [odds(model, case) - odds(start, case) for case in (cases[2], cases[0])]
     assert [found["own"][2], found["other"][0]] == pytest.approx(expected, abs=2e-3)
     assert abs(expected[0] - expected[1]) > 0.02
+
+
+def test_the_retrospection_probe_reports_each_failed_task(
+    model_folder, tmp_path, monkeypatch, capsys
+):
+    flags = f"--model {model_folder('llama')} --env webshop --tasks-per-update 2 --updates 1"
+    flags += " --max-reply-tokens 2 --max-retrospection-tokens 3 --lr 1e-3 --no-compile"
+    flags = f"{flags} --out {tmp_path}/out".split()
+    with pytest.raises(SystemExit, match="2"):  # a random model never finishes a retrospection
+        probe.main(flags)
+    assert "only 0 failed attempts had a retrospection" in capsys.readouterr().err
+
+    sample = TorchSampler.sample
+    monkeypatch.setattr(
+        TorchSampler, "sample", lambda *a, **k: [replace(r, finish="stop") for r in sample(*a, **k)]
+    )
+    found = probe.main(flags)
+    saved = json.loads((tmp_path / "out" / "probe.json").read_text())
+    assert saved["log_odds"] == found and all(found["own"]) and found["own"] != found["other"]
+    assert [len(texts) for texts in saved["retrospections"].values()] == [4, 4]
