@@ -2,7 +2,7 @@
 
 python benchmarks/study.py run                      # run what is missing, then tabulate and plot
 python benchmarks/study.py run --results mine       # rerun everything, and keep our results too
-python benchmarks/study.py run cope-tiny --seeds 0
+python benchmarks/study.py run webshop --data DIR --seeds 0
 python benchmarks/study.py plot runs/a runs/b --numbers success loss
 """
 
@@ -16,7 +16,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +93,7 @@ def run_seed(name: str, seed: int, runs: Path, results: Path, data: Path, thread
             numbers = finished(words, out, threads)
         start = json.loads((out / "checkpoint" / "state.json").read_bytes())["start"]
         places = {"first": str(out), "start": start} | places
-        kept = {experiment.curve, "success", *experiment.peaks, *experiment.means}
+        kept = {experiment.curve, "success"}
         curves = {
             name: values for name, values in sorted(numbers["curves"].items()) if name in kept
         }
@@ -156,15 +155,12 @@ def run(
 
 
 def tables(results: Path) -> dict[str, str]:
-    """Return one table for each experiment, and one for each paper's claims."""
+    """Return one table for each experiment, and one of the papers' claims."""
     seeds = {name: figures.load(results / name) for name in EXPERIMENTS}
     made = {name: figures.table(EXPERIMENTS[name], own) for name, own in seeds.items()}
     for name in filter(seeds.get, seeds):
-        made[name] += figures.breakdown(EXPERIMENTS[name], seeds[name])
         made[name] += f"{figures.cost(seeds[name])}\n![Training curves](plots/{name}.png)\n"
-    for method, own in groupby(claims.CLAIMS, lambda claim: claim.method):
-        made[method] = claims.table(list(own), seeds)
-    return made
+    return made | {"claims": claims.table(claims.CLAIMS, seeds)}
 
 
 def report(results: Path = RESULTS) -> None:
@@ -173,7 +169,7 @@ def report(results: Path = RESULTS) -> None:
     print("\n".join(f"{name}\n{table}" for name, table in made.items()))
     for name, experiment in EXPERIMENTS.items():
         if seeds := figures.load(results / name):
-            arms = {arm: [seed[arm] for seed in seeds.values()] for arm in [*experiment.arms][:2]}
+            arms = {arm: [seed[arm] for seed in seeds.values()] for arm in experiment.arms}
             folder = ROOT / "docs" / "plots" if ours else results
             plots.draw(arms, [experiment.curve], name, folder / f"{name}.png")
     for page in (ROOT / "docs").glob("*.md") if ours else []:

@@ -30,62 +30,33 @@ def test_a_table_has_every_seed():
     ]
 
 
-def test_peaks_and_means_are_taken_within_a_seed_and_left_blank_where_nothing_was_measured():
-    experiment = Experiment(2, {"ours": "", "theirs": ""}, peaks=("ratio",), means=("ratio",))
-    seeds = {
-        seed: {"ours": arm(0, 1, ratio=curve), "theirs": arm(0, 1, ratio=[None])}
-        for seed, curve in enumerate([[1, None, 3], [6, 2, None]])
-    }
-    lines = [line.split("|") for line in figures.table(experiment, seeds).splitlines()]
-    assert [line[-3].strip() for line in lines] == ["Highest `ratio`", "---", "", "4.50", ""]
-    assert [line[-2].strip() for line in lines] == ["Mean `ratio`", "---", "", "3.00", ""]
-    without = {"ours": arm(0, 1), "theirs": arm(0, 1)}
-    for more in ({-1: without} | seeds, seeds | {2: without}):
-        assert figures.table(experiment, more).splitlines()[3].endswith("| 4.50 | 3.00 |")
-
-
-def test_a_breakdown_averages_the_methods_seeds_for_each_kind_of_task():
-    def run(*rates):
-        phases = [{"kinds": {"b": {"success": r, "n": 9}, "a": {"success": r / 2}}} for r in rates]
-        return {"eval": dict(zip(("before", "after"), phases, strict=True))}
-
-    experiment = Experiment(2, {"ours": "", "theirs": ""}, ("score", "success"), by="kinds")
-    seeds = {0: {"theirs": run(0, 0), "ours": run(0.1, 0.6)}, 1: {"ours": run(0.3, 1)}}
-    assert figures.breakdown(experiment, seeds).splitlines()[1:] == [
-        "| Start → ours | `success` |",
-        "| --- | --- |",
-        "| a | 10 → 40 |",
-        "| b | 20 → 80 |",
-    ]
-
-
 def test_a_seed_that_was_resumed_is_not_timed():
     took = lambda minutes: {"minutes": minutes, "gigabytes": minutes / 10}  # noqa: E731
     seeds = {0: {"a": took(3), "b": took(5)}, 1: {"a": took(90), "b": {}}, 2: {"a": took(12)}}
-    assert "10 minutes on average, in at most 1.2 GB" in figures.cost(seeds)
+    assert "10 minutes and 1.2 GB" in figures.cost(seeds)
     assert figures.cost({1: seeds[1]}) == ""
 
 
 def test_a_claim_can_be_about_the_training_curve():
-    seed = {"CoPE": arm(0, 1, success=[0.2, 0.8, 0.8]), "GRPO": arm(0, 1, success=[0.2, 0.2, 0.8])}
-    claim = claims.Claim("CoPE", "Sooner", "yes", "cope-smol", "CoPE", "GRPO", "mean_success")
-    assert "| +20.0 |" in claims.table([claim], {"cope-smol": {0: seed}})
+    seed = {"ROFT": arm(0, 1, success=[0.2, 0.8, 0.8]), "GRPO": arm(0, 1, success=[0.2, None, 0.6])}
+    claim = claims.Claim("Sooner", "yes", "roft-smol", "ROFT", "GRPO", "mean_success")
+    assert "| +20.0 |" in claims.table([claim], {"roft-smol": {0: seed}})
 
 
 @pytest.mark.parametrize(
     ("after", "said"),
     [
         ([], "0 |  | not run"),
-        ([0.9], "1 | +40.0 | one seed cannot tell"),
-        ([0.6, 0.7, 0.8], "3 | +20.0 ± 24.8 | not shown"),  # 4.303 x a deviation of 10 / sqrt(3)
+        ([0.9], "1 | +40.0 | one seed only"),
+        ([0.6, 0.7, 0.8], "3 | +20.0 ± 24.8 | inconclusive"),  # 4.303 x a deviation of 10 / sqrt(3)
         ([0.7, 0.8, 0.9], "3 | +30.0 ± 24.8 | **held**"),
         ([0.1, 0.2, 0.3], "3 | -30.0 ± 24.8 | **reversed**"),
     ],
 )
 def test_a_claim_is_judged_by_the_interval_of_its_paired_differences(after, said):
-    seeds = {i: {"CoPE": arm(0.1, a), "GRPO": arm(0.1, 0.5)} for i, a in enumerate(after)}
-    claim = claims.Claim("CoPE", "It wins", "yes", "cope-smol", "CoPE", "GRPO")
-    assert claims.table([claim], {"cope-smol": seeds}).endswith(f" | {said} |\n")
+    seeds = {i: {"ROFT": arm(0.1, a), "GRPO": arm(0.1, 0.5)} for i, a in enumerate(after)}
+    claim = claims.Claim("It wins", "yes", "roft-smol", "ROFT", "GRPO")
+    assert claims.table([claim], {"roft-smol": seeds}).endswith(f" | {said} |\n")
 
 
 def test_every_claim_compares_two_rows_of_its_experiments():
@@ -157,11 +128,11 @@ def test_an_arm_that_skips_the_starts_evaluation_ends_as_a_whole_run_does(
 def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():
     readme = (ROOT / "README.md").read_text("utf-8")
     headlines = re.findall(r"^\| \[(.+?)\]\(docs/results.md#(.+?)\) \|(.*)\|$", readme, re.M)
-    assert len(headlines) == 5
+    assert len(headlines) == 6
     for method, name, rest in headlines:
         seeds = figures.load(study.RESULTS / name)
         table = [row.split(" | ") for row in figures.table(EXPERIMENTS[name], seeds).splitlines()]
         means = {row[0].lstrip("| "): row[2] for row in table}
-        _, count, start, after, baseline, _ = (cell.strip() for cell in rest.split("|"))
+        _, count, start, after, baseline = (cell.strip() for cell in rest.split("|"))
         assert (int(count), start, after) == (len(seeds), means["start"], means[method])
-        assert baseline.split(", ")[0] == means[baseline.split()[1]]
+        assert baseline == "not run" or baseline.split(", ")[0] == means[baseline.split()[1]]

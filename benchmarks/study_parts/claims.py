@@ -12,7 +12,6 @@ from .figures import Seed, markdown, outcome, rows
 
 @dataclass(frozen=True)
 class Claim:
-    method: str
     text: str
     paper: str  # the numbers that the paper reports
     experiments: str
@@ -28,14 +27,14 @@ with Path(__file__).with_suffix(".csv").open(encoding="utf-8", newline="") as fi
 def judge(gaps: list[float]) -> list[str]:
     """Return the mean per-seed difference with its 95% interval, and the verdict on the claim."""
     if len(gaps) < 2:
-        return [f"{gaps[0]:+.1f}", "one seed cannot tell"] if gaps else ["", "not run"]
+        return [f"{gaps[0]:+.1f}", "one seed only"] if gaps else ["", "not run"]
     mean, half = interval(gaps)
-    verdict = "**held**" if mean > half else "**reversed**" if mean < -half else "not shown"
+    verdict = "**held**" if mean > half else "**reversed**" if mean < -half else "inconclusive"
     return [f"{mean:+.1f} ± {half:.1f}", verdict]
 
 
 def table(claims: list[Claim], results: dict[str, dict[int, Seed]]) -> str:
-    lines = [["Claim", "In the paper", "Experiment", "Seeds", "Difference here", "Verdict"]]
+    lines = [["Claim", "In the paper", "Experiment", "Seeds", "Difference", "Verdict"]]
     for claim in claims:
         for i, name in enumerate(claim.experiments.split()):
             gaps, number = [], claim.number or EXPERIMENTS[name].numbers[0]

@@ -33,12 +33,9 @@ def rows(experiment: Experiment, seed: Seed) -> dict[str, dict[str, Any]]:
 
 
 def training(curves: dict[str, list[float | None]]) -> dict[str, float]:
-    """Return each curve's mean and peak, skipping updates at which it was not measured."""
-    numbers: dict[str, float] = {}
-    for name, curve in curves.items():
-        if values := [value for value in curve if value is not None]:
-            numbers |= {f"mean_{name}": fmean(values), f"peak_{name}": max(values)}
-    return numbers
+    """Return each curve's mean, skipping updates at which it was not measured."""
+    measured = {name: [v for v in curve if v is not None] for name, curve in curves.items()}
+    return {f"mean_{name}": fmean(values) for name, values in measured.items() if values}
 
 
 def outcome(phase: dict[str, Any], number: str) -> float:
@@ -55,41 +52,16 @@ def table(experiment: Experiment, seeds: dict[int, Seed]) -> str:
         return "Not run.\n"
     (number, *others), shown = experiment.numbers, [rows(experiment, s) for s in seeds.values()]
     header = ["", f"`{number}`, seed {', '.join(map(str, seeds))}", "Mean", "Greedy"]
-    logged = {f"peak_{name}": f"Highest `{name}`" for name in experiment.peaks}
-    logged |= {f"mean_{name}": f"Mean `{name}`" for name in experiment.means}
-    lines = [[*header, *(f"`{name}`" for name in others), *logged.values()]]
+    lines = [[*header, *(f"`{name}`" for name in others)]]
     for label in shown[0]:
         own = [seed[label] for seed in shown]
         means = [
             f"{fmean(outcome(phase, name) for phase in own):.1f}" if name in own[0] else ""
             for name in (number, f"greedy_{number}", *others)
         ]
-        kept = [[phase[name] for phase in own if name in phase] for name in logged]
-        trained = [f"{fmean(values):.2f}" if values else "" for values in kept]
         each = ", ".join(f"{outcome(phase, number):.1f}" for phase in own)
-        lines.append([label, each, *means, *trained])
+        lines.append([label, each, *means])
     return markdown(lines)
-
-
-def breakdown(experiment: Experiment, seeds: dict[int, Seed]) -> str:
-    """Tabulate the method's metrics before and after training, per kind of task, over seeds."""
-    if not experiment.by:
-        return ""
-    method = next(iter(experiment.arms))
-    runs = [seed[method]["eval"] for seed in seeds.values()]
-    kinds = runs[0]["before"][experiment.by]
-
-    def change(kind: str, number: str) -> str:
-        before, after = (
-            fmean(outcome(run[phase][experiment.by][kind], number) for run in runs)
-            for phase in ("before", "after")
-        )
-        return f"{before:.0f} → {after:.0f}"
-
-    numbers = [number for number in experiment.numbers if number in next(iter(kinds.values()))]
-    header = [f"Start → {method}", *(f"`{number}`" for number in numbers)]
-    body = [[kind, *(change(kind, number) for number in numbers)] for kind in sorted(kinds)]
-    return "\n" + markdown([header, *body])
 
 
 def cost(seeds: dict[int, Seed]) -> str:
@@ -99,7 +71,7 @@ def cost(seeds: dict[int, Seed]) -> str:
         return ""
     minutes = fmean(sum(arm["minutes"] for arm in seed) for seed in timed)
     gigabytes = max(arm["gigabytes"] for seed in timed for arm in seed)
-    return f"\nA seed took {minutes:.0f} minutes on average, in at most {gigabytes} GB.\n"
+    return f"\nOne seed of all rows takes {minutes:.0f} minutes and {gigabytes} GB.\n"
 
 
 def fill(page: str, tables: dict[str, str]) -> str:
