@@ -149,12 +149,12 @@ def forecast_targets(episode: Episode, weight: float, chat: Chat, args: Args) ->
     """Eq. 5: at each turn, predict the action chunk. It is a sum, so each token has `weight`."""
     # Always ask for K + 1 actions: asking for fewer would leak when the episode ends.
     instruction = FORECAST_PROMPT.format(n=args.horizon + 1, per=args.forecast_per)
-    targets = []
+    calls = [turn for turn in episode.turns if "tool" in [m["role"] for m in turn.step.messages]]
+    call_texts = {turn.text[slice(*turn.action.span)] for turn in calls if turn.action}
+    targets, needs_call = [], args.env == "tau2" and args.forecast_per == "turn"
     for t, turn in enumerate(episode.turns):
         chunk = action_chunk(episode, t, args.horizon, args.invalid_filter)
-        answers = [m for later in episode.turns[t : t + len(chunk)] for m in later.step.messages]
-        only_talk = args.forecast_per == "turn" and all(m["role"] != "tool" for m in answers)
-        if not chunk or only_talk:  # the paper's appendix B.2 skips forecasts with no tool call
+        if not chunk or (needs_call and call_texts.isdisjoint(chunk)):  # B.2 skips mere talk
             continue
         # h_t is the earlier turns, and then the observation that turn t was shown.
         history, new = episode.history(t), [*turn.shown, {"role": "user", "content": instruction}]

@@ -166,7 +166,8 @@ def test_tool_calls_are_forecast_a_turn_each_and_talk_alone_is_not_forecast(chat
     episode = scripted(chat, ["! hello", "! call a", "! thanks", "! bye"], True)
     answered = replace(episode.turns[1].step, messages=[{"role": "tool", "content": "result"}])
     episode.turns[1] = replace(episode.turns[1], step=answered)
-    targets = cope.forecast_targets(episode, 0.5, chat, Args(horizon=1, forecast_per="turn"))
+    args = Args(env="tau2", horizon=1, forecast_per="turn")
+    targets = cope.forecast_targets(episode, 0.5, chat, args)
     found = [(t.turn, chat.decode(t.ids), t.weight) for t in targets]
     assert found == [(0, "hello", 0.5), (0, "call a", 0.5), (1, "call a", 0.5), (1, "thanks", 0.5)]
     assert chat.tokenizer.decode(targets[1].prompt_ids + targets[1].ids) == (
@@ -174,3 +175,21 @@ def test_tool_calls_are_forecast_a_turn_each_and_talk_alone_is_not_forecast(chat
         "<|im_start|>assistant\nhello<|im_end|>\n<|im_start|>user\nNext.<|im_end|>\n"
         "<|im_start|>assistant\ncall a<|im_end|>"
     )
+
+
+def test_talk_is_judged_after_refused_calls_are_filtered_out(chat):
+    episode = scripted(chat, ["! refused call", "! sorry", "! call a"], True)
+    for t, valid in {0: False, 2: True}.items():
+        step = replace(
+            episode.turns[t].step, messages=[{"role": "tool", "content": ""}], valid=valid
+        )
+        episode.turns[t] = replace(episode.turns[t], step=step)
+    args = Args(env="tau2", horizon=0, forecast_per="turn", invalid_filter=True)
+    targets = cope.forecast_targets(episode, 1, chat, args)
+    assert [(t.turn, chat.decode(t.ids)) for t in targets] == [(2, "call a")]
+
+
+def test_an_environment_without_tools_can_forecast_a_turn_each(chat):
+    episode = scripted(chat, ["! search", "! buy"], True)
+    targets = cope.forecast_targets(episode, 1, chat, Args(horizon=1, forecast_per="turn"))
+    assert [chat.decode(t.ids) for t in targets] == ["search", "buy", "buy"]
