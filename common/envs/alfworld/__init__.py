@@ -55,7 +55,7 @@ class AlfWorld:
         self.short = pages == "short"
         self.system = system_prompt(SHORT_SYSTEM if self.short else SYSTEM, thought)
         if not all(map(find_spec, ("alfworld", "textworld", "fast_downward"))):
-            raise UserError("--env alfworld needs its package: pip install alfworld==0.4.2")
+            raise UserError("--env alfworld needs: pip install alfworld==0.4.2 textworld==1.8.0")
         if test not in HELD_OUT:
             raise UserError(f"--env-args: test is {' or '.join(HELD_OUT)}, not {test!r}")
         folder = Path(data or os.environ.get("ALFWORLD_DATA", "~/.cache/alfworld")).expanduser()
