@@ -81,11 +81,17 @@ def from_known_start(words: list[str], out: Path, threads: int, before: Any) -> 
 
 def run_seed(name: str, seed: int, runs: Path, results: Path, data: Path, threads: int) -> None:
     """Run a seed's arms. Save all of their results or none, so that they share one warm start."""
-    experiment, places = EXPERIMENTS[name], {"data": str(data)}
+    experiment, folder = EXPERIMENTS[name], runs / name / str(seed)
+    places = {"data": str(data), "setup": str(folder / "setup")}
+
+    def words_of(command: str) -> list[str]:
+        return [*(word.format_map(places) for word in command.split()), "--seed", str(seed)]
+
+    if experiment.setup:
+        run_arm(words_of(experiment.setup), folder / "setup", threads)
     records: dict[str, dict[str, Any]] = {}
     for arm, command in experiment.arms.items():
-        out = runs / name / str(seed) / re.sub(r"\W+", "-", arm.lower())
-        words = [*(word.format_map(places) for word in command.split()), "--seed", str(seed)]
+        out, words = folder / re.sub(r"\W+", "-", arm.lower()), words_of(command)
         if SAME_START in command:
             before = next(iter(records.values()))["eval"]["before"]
             numbers = from_known_start(words, out, threads, before)

@@ -78,8 +78,9 @@ def test_the_docs_tables_are_those_of_the_stored_figures():
 def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint" / "state.json").write_text('{"start": "tiny"}')
-    for command in EXPERIMENTS[name].arms.values():
-        file, *flags = command.format(first=tmp_path, start="tiny", data="c").split()
+    places = {"first": tmp_path, "setup": tmp_path, "start": "tiny", "data": "c"}
+    for command in filter(None, [EXPERIMENTS[name].setup, *EXPERIMENTS[name].arms.values()]):
+        file, *flags = command.format_map(places).split()
         module = SCRIPTS[file.removesuffix(".py")].module
         assert parse_args(module.Args, module.PRESETS, [*flags, "--seed", "3"]).seed == 3
 
@@ -123,6 +124,20 @@ def test_an_arm_that_skips_the_starts_evaluation_ends_as_a_whole_run_does(
     study.run(runs=tmp_path / "runs", results=tmp_path / "results")
     whole, short = figures.load(tmp_path / "results" / "quick")[0].values()
     assert short["eval"] == whole["eval"] and whole["eval"]["before"] != whole["eval"]["after"]
+
+
+@pytest.mark.slow
+def test_an_arm_can_start_from_the_model_that_a_setup_made(model_folder, tmp_path, monkeypatch):
+    command = " ".join(["cope.py", *SCRIPTS["cope"].flags, "--eval-only"])
+    taught = f"--env {ROOT}/tests/toy_envs.py:TaughtCoin --warm-start 2"
+    setup = f"{command} {taught} --model {model_folder('llama')}"
+    experiment = Experiment(1, {"arm": command + " --start-from {setup}"}, setup=setup)
+    monkeypatch.setattr(study, "EXPERIMENTS", {"quick": experiment})
+    study.run_seed("quick", 0, tmp_path, tmp_path / "results", tmp_path, 1)
+    states = [tmp_path / "quick/0" / name / "checkpoint/state.json" for name in ("setup", "arm")]
+    made, used = (json.loads(state.read_text())["start"] for state in states)
+    assert used == made != str(model_folder("llama"))
+    assert list(figures.load(tmp_path / "results" / "quick")[0]) == ["arm"]
 
 
 def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():

@@ -1,7 +1,8 @@
 """The study's experiments. An arm is a command without its seed and output folder.
 
 In a command, {first} is the run folder of the experiment's first arm, {start} is that arm's initial
-model, and {data} is the study's --data. Arms of the same script share one cached warm start.
+model, {setup} is the run folder of the experiment's setup, and {data} is the study's --data. Arms
+of the same script share one cached warm start.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ class Experiment:
     numbers: tuple[str, ...] = ("success",)  # eval.json metrics; the first one is compared
     curve: str = "success"  # the metrics.jsonl metric to plot
     own_starts: bool = False  # Arms start from different models, so the table shows each start.
+    setup: str = ""  # a command that runs first, only to make a start for another script
 
 
 def variants(command: str, flags: dict[str, str]) -> dict[str, str]:
@@ -71,6 +73,15 @@ EXPERIMENTS = {
             "GRPO": f"trca.py {ALFWORLD} --advantage grpo {SAME_START}",
             "CoPE": f"cope.py {ALFWORLD} --max-turns 25 {SAME_START}",
         },
+    ),
+    "deloop-alfworld": Experiment(
+        1,
+        variants(
+            f"deloop.py {ALFWORLD} --memory full --mine-pairs 300 --episodes-at-once 70",
+            {"DeLoop": "--start-from {setup}", "SFT": f"{DELOOP['SFT']} {SAME_START}"},
+        ),
+        setup=f"trca.py {ALFWORLD} --eval-only --eval-split dev --eval-tasks 2",
+        **LOOPS,
     ),
     "musique": Experiment(
         1, {"TRCA": "trca.py --env searchqa --data {data}/search_qa/musique_train.json"}
