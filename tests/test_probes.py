@@ -1,12 +1,14 @@
 """The mechanism probes in benchmarks/, on random models."""
 
 import json
+import re
 from dataclasses import replace
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import agent_of, plain_logprobs, plain_model, scripted
+from helpers import ROOT, agent_of, plain_logprobs, plain_model, scripted
 
 import roft
 from benchmarks import card_effect, probing
@@ -99,3 +101,19 @@ def test_the_retrospection_probe_reports_each_failed_task(
     saved = json.loads((tmp_path / "out" / "probe.json").read_text())
     assert saved["log_odds"] == found and all(found["own"]) and found["own"] != found["other"]
     assert [len(texts) for texts in saved["retrospections"].values()] == [4, 4]
+
+
+def test_the_docs_tables_are_those_of_the_stored_probes():
+    page, stored = (ROOT / "docs" / "results.md").read_text("utf-8"), ROOT / "benchmarks/results"
+    wins = json.loads((stored / "cards.json").read_bytes())["success"]
+    assert f"own | {fmean(wins['own']):.1f} |" in page
+    for name in ("none", "other"):
+        assert (
+            f"| {fmean(wins[name]):.1f} | {probing.difference(wins['own'], wins[name])} |" in page
+        )
+    rows = re.findall(r"^\| (\de-\d) \| (.*) \|$", page, re.M)
+    assert len(rows) == len(list(stored.glob("retrospections-*.json"))) > 0
+    for lr, row in rows:
+        found = json.loads((stored / f"retrospections-{lr}.json").read_bytes())["log_odds"]
+        own, other = found["own"], found["other"]
+        assert row == f"{fmean(own):+.2f} | {fmean(other):+.2f} | {probing.difference(own, other)}"
