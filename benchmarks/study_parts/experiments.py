@@ -68,10 +68,10 @@ EXPERIMENTS = {
     "alfworld": Experiment(1, {"TRCA": f"trca.py {ALFWORLD}"}),
     "alfworld-methods": Experiment(
         2,
-        {
-            "TRCA": f"trca.py {ALFWORLD}",
-            "GRPO": f"trca.py {ALFWORLD} --advantage grpo {SAME_START}",
-            "CoPE": f"cope.py {ALFWORLD} --max-turns 25 {SAME_START}",
+        {  # CoPE's start is the shared one, because only it knows the forecast format.
+            "CoPE": f"cope.py {ALFWORLD} --max-turns 25",
+            "TRCA": f"trca.py {ALFWORLD} {SAME_START}",
+            "GRPO": f"cope.py {ALFWORLD} --max-turns 25 --aux none {SAME_START}",
         },
     ),
     "deloop-alfworld": Experiment(
