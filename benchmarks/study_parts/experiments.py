@@ -65,6 +65,9 @@ EXPERIMENTS = {
         },
         numbers=("success", "score"),
     ),
+    "webshop-long": Experiment(
+        1, {"CoPE": f"cope.py {WEBSHOP} --updates 70"}, numbers=("success", "score")
+    ),
     "alfworld": Experiment(1, {"TRCA": f"trca.py {ALFWORLD}"}),
     "alfworld-methods": Experiment(
         2,
