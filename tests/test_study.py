@@ -143,11 +143,11 @@ def test_an_arm_can_start_from_the_model_that_a_setup_made(model_folder, tmp_pat
 def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():
     readme = (ROOT / "README.md").read_text("utf-8")
     headlines = re.findall(r"^\| \[(.+?)\]\(docs/results.md#(.+?)\) \|(.*)\|$", readme, re.M)
-    assert len(headlines) == 6
+    assert len(headlines) == 7
     for method, name, rest in headlines:
         seeds = figures.load(study.RESULTS / name)
         table = [row.split(" | ") for row in figures.table(EXPERIMENTS[name], seeds).splitlines()]
         means = {row[0].lstrip("| "): row[2] for row in table}
         _, count, start, after, baseline = (cell.strip() for cell in rest.split("|"))
         assert (int(count), start, after) == (len(seeds), means["start"], means[method])
-        assert baseline == "not run" or baseline.split(", ")[0] == means[baseline.split()[1]]
+        assert baseline.split(", ")[0] == means[baseline.split()[1]]
