@@ -26,10 +26,9 @@ def variants(command: str, flags: dict[str, str]) -> dict[str, str]:
 SAME_START = "--start-from {first}"  # Such an arm also takes the first arm's evaluation of it.
 WEBSHOP = "--env webshop --data {data}/webshop"
 ALFWORLD = "--env alfworld --data {data}/alfworld"
-MIXED = "--reduction mixed"  # a mean over tokens in the policy loss
 REDUCTIONS = {
     "paper": "--reduction paper",
-    "mixed": MIXED,
+    "mixed": "--reduction mixed",
     "token mean": "--reduction token_mean",
 }
 SAME_PAIRS = "--pairs {first}/pairs.jsonl"  # The same initial model would mine the same pairs.
@@ -94,7 +93,7 @@ EXPERIMENTS = {
         1, variants("deloop.py", DELOOP_ABLATIONS), own_starts=True, **LOOPS
     ),
     "roft-smol": Experiment(
-        3, {"ROFT": "roft.py", "GRPO": f"cope.py {MIXED} --aux none --env swe --model {{start}}"}
+        3, {"ROFT": "roft.py", "GRPO": f"cope.py --aux none --env swe {SAME_START}"}
     ),
     "agent_reflex-smol": Experiment(
         3,
