@@ -97,8 +97,7 @@ def run_seed(name: str, seed: int, runs: Path, results: Path, data: Path, thread
             numbers = from_known_start(words, out, threads, before)
         else:
             numbers = finished(words, out, threads)
-        start = json.loads((out / "checkpoint" / "state.json").read_bytes())["start"]
-        places = {"first": str(out), "start": start} | places
+        places.setdefault("first", str(out))
         kept = {experiment.curve, "success"}
         curves = {
             name: values for name, values in sorted(numbers["curves"].items()) if name in kept

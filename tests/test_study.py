@@ -28,6 +28,7 @@ def test_a_table_has_every_seed():
         "| ours | 50.0, 70.0, 90.0 | 70.0 | 35.0 |",
         "| theirs | 40.0, 50.0, 60.0 | 50.0 | 25.0 |",
     ]
+    assert figures.table(experiment, {1: seeds[1]}).splitlines()[3] == "| ours | 70.0 | 35.0 |"
 
 
 def test_a_seed_that_was_resumed_is_not_timed():
@@ -78,7 +79,7 @@ def test_the_docs_tables_are_those_of_the_stored_figures():
 def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint" / "state.json").write_text('{"start": "tiny"}')
-    places = {"first": tmp_path, "setup": tmp_path, "start": "tiny", "data": "c"}
+    places = {"first": tmp_path, "setup": tmp_path, "data": "c"}
     for command in filter(None, [EXPERIMENTS[name].setup, *EXPERIMENTS[name].arms.values()]):
         file, *flags = command.format_map(places).split()
         module = SCRIPTS[file.removesuffix(".py")].module
@@ -87,8 +88,8 @@ def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
 
 @pytest.mark.slow
 def test_a_study_that_stopped_goes_on_and_repeats_nothing(model_folder, tmp_path, monkeypatch):
-    command = " ".join(["cope.py", *SCRIPTS["cope"].flags, "--model"])
-    arms = {"one": f"{command} {model_folder('llama')}", "two": command + " {start} --typo"}
+    command = " ".join(["cope.py", *SCRIPTS["cope"].flags, f"--model {model_folder('llama')}"])
+    arms = {"one": command, "two": f"{command} --typo"}
     monkeypatch.setattr(study, "EXPERIMENTS", {"quick": Experiment(1, arms)})
     monkeypatch.setattr(claims, "CLAIMS", [])
     places = {"runs": tmp_path / "runs", "results": tmp_path / "results"}
@@ -96,7 +97,7 @@ def test_a_study_that_stopped_goes_on_and_repeats_nothing(model_folder, tmp_path
         study.run(**places)
     assert not list(tmp_path.glob("results/*/*"))
     first = (folder := tmp_path / "runs" / "quick" / "0") / "one" / "eval.json"
-    written, arms["two"] = first.stat().st_mtime_ns, command + " {start} --aux none"
+    written, arms["two"] = first.stat().st_mtime_ns, f"{command} --aux none"
     study.run(**places)
     kept = figures.load(tmp_path / "results" / "quick")[0]
     assert first.stat().st_mtime_ns == written and len(kept["two"]["curves"]["success"]) == 2
@@ -147,7 +148,7 @@ def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():
     for method, name, rest in headlines:
         seeds = figures.load(study.RESULTS / name)
         table = [row.split(" | ") for row in figures.table(EXPERIMENTS[name], seeds).splitlines()]
-        means = {row[0].lstrip("| "): row[2] for row in table}
+        means = {row[0].lstrip("| "): row[2 if len(seeds) > 1 else 1] for row in table}
         _, count, start, after, baseline = (cell.strip() for cell in rest.split("|"))
         assert (int(count), start, after) == (len(seeds), means["start"], means[method])
         assert baseline.split(", ")[0] == means[baseline.split()[1]]

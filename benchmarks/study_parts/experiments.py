@@ -1,8 +1,7 @@
 """The study's experiments. An arm is a command without its seed and output folder.
 
-In a command, {first} is the run folder of the experiment's first arm, {start} is that arm's initial
-model, {setup} is the run folder of the experiment's setup, and {data} is the study's --data. Arms
-of the same script share one cached warm start.
+In a command, {first} and {setup} are the run folders of the experiment's first arm and of its
+setup, and {data} is the study's --data. Arms of the same script share one cached warm start.
 """
 
 from dataclasses import dataclass

@@ -61,6 +61,8 @@ def table(experiment: Experiment, seeds: dict[int, Seed]) -> str:
         ]
         each = ", ".join(f"{outcome(phase, number):.1f}" for phase in own)
         lines.append([label, each, *means])
+    if len(seeds) == 1:  # The mean would repeat the only seed.
+        lines = [line[:2] + line[3:] for line in lines]
     return markdown(lines)
 
 
