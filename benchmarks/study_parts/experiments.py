@@ -14,7 +14,6 @@ class Experiment:
     arms: dict[str, str]  # the method comes first
     numbers: tuple[str, ...] = ("success",)  # eval.json metrics; the first one is compared
     curve: str = "success"  # the metrics.jsonl metric to plot
-    own_starts: bool = False  # Arms start from different models, so the table shows each start.
     setup: str = ""  # a command that runs first, only to make a start for another script
 
 
@@ -35,12 +34,6 @@ DELOOP = {
     "DeLoop": "",
     "SFT": f"--loss sft --lr 2e-5 {SAME_PAIRS}",  # DPO's learning rate lowers dev success.
     "blocker": "--blocker --eval-only",
-}
-DELOOP_ABLATIONS = {
-    "IPO": "--loss ipo --beta 1",  # targets 0.5 nats per token, about the margin that DPO reaches
-    "KTO": f"--loss kto {SAME_PAIRS}",
-    "truncated history": "--memory truncate --history-tokens 40",
-    "full history": "--memory full",
 }
 LOOPS: dict[str, Any] = {
     "numbers": ("loop_rate", "success"),
@@ -88,9 +81,6 @@ EXPERIMENTS = {
         1, {"TRCA": "trca.py --env searchqa --data {data}/search_qa/musique_train.json"}
     ),
     "deloop-smol": Experiment(3, variants("deloop.py", DELOOP), **LOOPS),
-    "deloop-ablations": Experiment(
-        1, variants("deloop.py", DELOOP_ABLATIONS), own_starts=True, **LOOPS
-    ),
     "roft-smol": Experiment(
         3, {"ROFT": "roft.py", "GRPO": f"cope.py --aux none --env swe {SAME_START}"}
     ),

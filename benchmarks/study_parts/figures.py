@@ -23,9 +23,7 @@ def rows(experiment: Experiment, seed: Seed) -> dict[str, dict[str, Any]]:
     shown = {}
     for i, arm in enumerate(experiment.arms):
         phases = seed[arm]["eval"]
-        if experiment.own_starts:
-            shown[f"{arm}, start"] = phases["before"]
-        elif i == 0:
+        if i == 0:
             shown |= {label: phases[phase] for phase, label in STAGES.items() if phase in phases}
         last = phases.get("after", phases["before"])  # An eval-only run has no "after".
         shown[arm] = last | training(seed[arm]["curves"])
