@@ -32,9 +32,12 @@ def test_a_table_has_every_seed():
 
 
 def test_a_seed_that_was_resumed_is_not_timed():
-    took = lambda minutes: {"minutes": minutes, "gigabytes": minutes / 10}  # noqa: E731
+    def took(minutes, threads=1):
+        return {"minutes": minutes, "threads": threads, "gigabytes": minutes / 10}
+
     seeds = {0: {"a": took(3), "b": took(5)}, 1: {"a": took(90), "b": {}}, 2: {"a": took(12)}}
-    assert "10 minutes and 1.2 GB" in figures.cost(seeds)
+    assert "10 core-minutes and 1.2 GB" in figures.cost(seeds)
+    assert "11 core-minutes" in figures.cost({0: {"a": took(3, threads=2), "b": took(5)}})
     assert figures.cost({1: seeds[1]}) == ""
 
 

@@ -65,13 +65,13 @@ def table(experiment: Experiment, seeds: dict[int, Seed]) -> str:
 
 
 def cost(seeds: dict[int, Seed]) -> str:
-    """Report a seed's time and memory, using only seeds whose arms all ran uninterrupted."""
+    """Report a seed's core-minutes and memory, from the seeds that ran uninterrupted."""
     timed = [[*s.values()] for s in seeds.values() if all("minutes" in arm for arm in s.values())]
     if not timed:
         return ""
-    minutes = fmean(sum(arm["minutes"] for arm in seed) for seed in timed)
+    minutes = fmean(sum(arm["minutes"] * arm["threads"] for arm in seed) for seed in timed)
     gigabytes = max(arm["gigabytes"] for seed in timed for arm in seed)
-    return f"\nOne seed of all rows takes {minutes:.0f} minutes and {gigabytes} GB.\n"
+    return f"\nOne seed of all rows takes {minutes:.0f} core-minutes and {gigabytes} GB.\n"
 
 
 def fill(page: str, tables: dict[str, str]) -> str:
