@@ -20,7 +20,7 @@ def load(folder: Path) -> dict[int, Seed]:
 
 def rows(experiment: Experiment, seed: Seed) -> dict[str, dict[str, Any]]:
     """Return a seed's evaluations, keyed by their row labels in the table."""
-    shown = {}
+    shown: dict[str, dict[str, Any]] = {}
     for i, arm in enumerate(experiment.arms):
         phases = seed[arm]["eval"]
         if i == 0:
