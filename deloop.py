@@ -535,6 +535,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {"model": "Qwen/Qwen3-8B", "thinking": True, "max_reply_tokens": 4096},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
     "alfworld": {"max_turns": 25}, "paper codegym built-in": {"history_tokens": 256},  # short tasks
+    "laptop --loss=sft": {"lr": 2e-5}, "laptop --loss=ipo": {"beta": 1.0},  # 8e-5 and 5 suit DPO
     "none": REAL_LOGS, "--logs": REAL_LOGS | {"env": "none"},
     "gpu none": {"max_context": Args.max_context}, "gpu --logs": {"max_context": Args.max_context},
 }  # fmt: skip

@@ -17,7 +17,7 @@ from helpers import (
 )
 
 import deloop
-from common import Call, Policy
+from common import Call, Policy, parse_args
 from deloop import Args, Target, loop_flags, mine, pair_loss, recoveries
 
 
@@ -180,3 +180,18 @@ def test_a_pair_takes_one_pass_and_its_prompt_is_computed_once(model_folder):
     pair = Target(prompt_ids=x, ids=[6, 7, 8, 9]), Target(prompt_ids=x, ids=[9, 8, 7, 6])
     deloop.accumulate([pair], agent_of(policy, reference), Args(micro_batch_tokens=1))
     assert widths == [90 + 3 + 3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "lr", "beta"),
+    [
+        ("--loss dpo", 8e-5, 5.0),
+        ("--loss sft", 2e-5, 5.0),
+        ("--loss ipo", 8e-5, 1.0),
+        ("--loss sft --lr 1e-4", 1e-4, 5.0),
+        ("--loss ipo --logs .", deloop.Args.lr, 0.05),
+    ],
+)
+def test_each_loss_has_its_own_defaults_on_a_cpu(flags, lr, beta):
+    args = parse_args(deloop.Args, deloop.PRESETS, ["--device", "cpu", *flags.split()])
+    assert (args.lr, args.beta) == (lr, beta)
