@@ -72,7 +72,7 @@ def test_a_folder_from_a_later_version_is_refused(run):
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     """A run of each script, as commit 4593131 wrote it: see released_runs.sh."""
-    shutil.unpack_archive(ROOT / "tests" / "released_runs.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(ROOT / "tests" / "released_runs_1.tar.xz", tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
