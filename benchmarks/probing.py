@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cleanagent.results import interval
+from cleanagent.commands.results import interval
 from common import Agent, Environments, Policy, UserError, load_chat
 from common.model.loading import use_compiler
 from common.model.memory import keep_freed_memory

@@ -14,7 +14,7 @@ import tyro
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Qwen2Config
 
 from benchmarks.speed_parts.filler import WORDS
-from common.warm_start.tiny import SPECIAL, TEMPLATE, train_tokenizer
+from common.run.warm.tiny import SPECIAL, TEMPLATE, train_tokenizer
 
 BOTH: dict[str, Any] = {"tie_word_embeddings": True, "bos_token_id": None, "eos_token_id": 0}
 SHAPES = {

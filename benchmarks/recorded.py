@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from common import Policy, Sample, UserError, load_chat
 from common.envs import Env, env_factory
-from common.hardware import pick_device
+from common.model.hardware import pick_device
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from common import (
     stable_seed,
     succeeded,
 )  # fmt: skip
-from common.warm_start.demonstrations import demonstrate, with_tokens
+from common.run.warm.demonstrations import demonstrate, with_tokens
 
 MAX_ROUNDS = 8  # of attempts, to find enough failures
 

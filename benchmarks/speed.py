@@ -32,7 +32,7 @@ from benchmarks.speed_parts.measure import Contender, Figures, alternate, measur
 from benchmarks.speed_parts.our_step import Groups, count_work, matmul_floor, our_step
 from benchmarks.speed_parts.scaling import scaling
 from common import UserError, plain_errors
-from common.hardware import pick_device, pick_dtype
+from common.model.hardware import pick_device, pick_dtype
 from common.model.loading import use_compiler
 from common.model.memory import keep_freed_memory
 from common.run.provenance import provenance

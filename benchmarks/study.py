@@ -26,8 +26,8 @@ sys.path.insert(0, str(ROOT))
 
 from benchmarks.study_parts import claims, figures
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START
-from cleanagent import plots
-from cleanagent.results import record
+from cleanagent.commands import plots
+from cleanagent.commands.results import record
 
 RESULTS = ROOT / "benchmarks" / "results"
 

@@ -14,9 +14,9 @@ import tyro
 
 from common import UserError, plain_errors
 from common.envs import env_factory
-from common.envs.swe.grading import grade
 from common.errors import summary
-from common.run.view import printable
+from common.report.view import printable
+from common.tasks.swe.grading import grade
 
 
 def problem(source: Any, name: str) -> str | None:

@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 import tyro
 
-from common.envs.webshop import WebShop, reward
-from common.envs.webshop.shop import Goal
+from common.tasks.webshop import WebShop, reward
+from common.tasks.webshop.shop import Goal
 
 Check = tuple[str, bool]  # the check's name, and whether it passed
 

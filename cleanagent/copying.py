@@ -61,8 +61,8 @@ def needs(file: Path, node: ast.AST) -> Iterator[Path]:
 
 
 def support_files(script: Path, envs: Sequence[str], demos: bool = False) -> set[Path]:
-    todo = [script, *files_of_names(COMMON, ALWAYS), *files_of_names(COMMON / "envs", envs)]
-    todo += [COMMON / "warm_start" / "logged.py"] * demos
+    todo = [script, *files_of_names(COMMON, ALWAYS), *files_of_names(COMMON / "tasks", envs)]
+    todo += [COMMON / "run" / "warm" / "logged.py"] * demos
     # Membership, unlike exists(), does not match `Run` to run/ where file names ignore case.
     available, found = {script, *COMMON.rglob("*.*")}, set()
     while todo:

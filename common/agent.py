@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .model.chat import Chat
+from .chat import Chat
 
 if TYPE_CHECKING:
     from .model.policy import Policy

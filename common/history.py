@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .model.chat import Chat
+from .chat import Chat
 from .records import Episode, Message, Turn
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from .errors import printable
 from .logs.log import MARKS, Log, Pair
 from .metrics import by_category, evaluation_metrics, result_of, wilson_interval
-from .ranks import gather
+from .model.ranks import gather
 from .records import Episode
 from .rewards import succeeded
 from .run.report import COUNT, MEAN, RATE, Mark, Report

@@ -13,8 +13,8 @@ from .endpoint import Endpoint
 from .errors import UserError
 from .model.loading import load_chat
 from .model.policy import Policy
+from .model.ranks import gather, share
 from .model.torch_sampler import TorchSampler
-from .ranks import gather, share
 from .typed import read_answer
 
 Ask = Callable[[list[str]], list[str]]  # an answer to each question. Every rank must call it

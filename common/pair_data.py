@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from . import loop_report, ranks, storage
+from . import loop_report, storage
 from .errors import UserError
 from .logs import Pair, read_logs, read_pairs
 from .loop_report import Counts
+from .model import ranks
 from .records import Episode
 from .run.best import Rows, Trial
 from .run.folder import write_json

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .envs.json_files import read_whole
-from .envs.parsing import reading
 from .errors import UserError
+from .files import read_whole
+from .text import reading
 from .typed import validated
 
 VERSION = 1

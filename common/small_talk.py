@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from .model.chat import Chat
-from .ranks import gather, share
+from .chat import Chat
+from .model.ranks import gather, share
 from .records import Episode, Sample
 from .seeds import stable_seed
 

@@ -9,13 +9,13 @@ import torch
 from tqdm import tqdm
 
 from . import other_models, storage
+from .chat import Chat
 from .endpoint import check_url
 from .envs.pool import Environments
 from .errors import UserError
-from .model.chat import Chat
 from .model.loading import load_chat
 from .records import Episode
-from .run import checkpoint
+from .run import tensors as checkpoint
 from .run.folder import write_json
 from .run.report import Report
 from .run.run import Evaluation, Run

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
-from . import ranks
-from .envs.json_files import json_records
-from .envs.parsing import reading
+from .files import json_records
+from .model import ranks
 from .run.folder import to_json, write_json
 from .run.run import Run
+from .text import reading
 from .typed import validated
 
 T = TypeVar("T")

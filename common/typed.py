@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, Literal, TypeVar
 
-from .envs.parsing import find_action
+from .text import find_action
 
 T = TypeVar("T")
 

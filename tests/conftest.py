@@ -11,7 +11,8 @@ from helpers import ARCHITECTURES, CHATML, TOY_ENVS, make_tokenizer, random_mode
 from scripts import SCRIPTS
 
 from common import load_chat, redaction
-from common.envs import isolation, outages
+from common.envs import outages
+from common.tasks import isolation
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or vLLM's float32 attention on a GPU is TF32

@@ -19,9 +19,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import cleanagent
-from common import Action, Agent, Episode, Move, Reply, Sample, Step, Turn, warm_start
+from common import Action, Agent, Episode, Move, Reply, Sample, Step, Turn
 from common.envs.pool import checked
 from common.rewinding import act
+from common.run import warm as warm_start
 
 ROOT = Path(__file__).parent.parent
 TOY_ENVS = ROOT / "tests" / "toy_envs.py"

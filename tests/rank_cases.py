@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from scripts import SCRIPTS, rows
 
-from common import Policy, gather, load_chat, ranks
+from common import Policy, gather, load_chat
+from common.model import ranks
 from common.model.sharding import whole
 from common.model.torch_sampler import TorchSampler
 

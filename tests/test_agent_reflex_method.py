@@ -35,7 +35,7 @@ from common import (
     rewind,
     rule_analyser,
 )
-from common.warm_start.demonstrations import demonstrations
+from common.run.warm.demonstrations import demonstrations
 
 ARGS = ar.Args(max_turns=10, max_reply_tokens=8, fault_rate=0.3)
 SKILL = Skill(trigger="error 504", diagnosis="it passes", recovery="zigzag")

@@ -9,8 +9,9 @@ from helpers import TOY_ENVS, chat_server, everything, lines
 from scripts import SCRIPTS
 
 import agent_reflex as ar
-from common import StagedRun, UserError, load_chat, noise, warm_start
+from common import StagedRun, UserError, load_chat, noise
 from common.other_models import ask_local, ask_server, json_answers
+from common.run import warm as warm_start
 from common.skill_cards import read_cards
 
 KEY = "sk-0123456789-never-saved"

@@ -15,10 +15,10 @@ from helpers import demonstrator, played, say, saying
 
 import trca
 from common import Environments, UserError
-from common.envs import alfworld
-from common.envs.alfworld import AlfWorld
-from common.envs.alfworld.engine import Engine, new_game, play
-from common.envs.alfworld.notes import Goal, Notes
+from common.tasks import alfworld
+from common.tasks.alfworld import AlfWorld
+from common.tasks.alfworld.engine import Engine, new_game, play
+from common.tasks.alfworld.notes import Goal, Notes
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from scripts import SCRIPTS, one_script
 import cope
 import deloop
 import roft
-from common.run import best, checkpoint
+from common.run import best
+from common.run import tensors as checkpoint
 from common.run.folder import Folder
 
 

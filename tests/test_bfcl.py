@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 from helpers import played, refused_early, saying
 
-from common.envs.bfcl import BFCL, CATEGORIES
+from common.tasks.bfcl import BFCL, CATEGORIES
 
 pytestmark = pytest.mark.skipif(not find_spec("bfcl_eval"), reason="needs bfcl-eval")
 

@@ -4,8 +4,8 @@ import pytest
 from helpers import CHATML, make_tokenizer, user
 
 from common import Chat, UserError
-from common.envs import calls
-from common.warm_start.tiny import train_tokenizer
+from common.run.warm.tiny import train_tokenizer
+from common.tasks import calls
 
 TEMPLATES = {
     "chatml": CHATML,

@@ -12,9 +12,9 @@ from test_swe import running
 
 import deloop
 from common import Environments, Log, UserError, succeeded
-from common.envs.codegym import CodeGym
-from common.envs.codegym.official import BEGIN, END
-from common.envs.sandbox import Sandbox
+from common.tasks.codegym import CodeGym
+from common.tasks.codegym.official import BEGIN, END
+from common.tasks.sandbox import Sandbox
 
 
 def looped(episode):

@@ -11,7 +11,7 @@ import torch
 from helpers import ROOT, command
 from scripts import SCRIPTS
 
-from cleanagent.results import STUDENT
+from cleanagent.commands.results import STUDENT
 
 
 @pytest.fixture

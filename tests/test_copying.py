@@ -51,7 +51,7 @@ def test_copy_changes_one_line_and_a_second_script_shares_the_folder(tmp_path):
         command("copy", name, tmp_path / "new", "--folder", "support")
     ours, theirs = ((f / "cope.py").read_text().splitlines() for f in (ROOT, tmp_path / "new"))
     assert [b for a, b in zip(ours, theirs, strict=True) if a != b] == ["from support import ("]
-    for path in ("LICENSE", "forecast_report.py", "stages.py", "envs/webshop", "envs/tools"):
+    for path in ("LICENSE", "forecast_report.py", "stages.py", "tasks/webshop", "tasks/tools"):
         assert (tmp_path / "new" / "support" / path).exists()
 
 
@@ -64,7 +64,7 @@ def test_a_copy_has_no_other_method_and_no_other_environment(tmp_path):
 
 @pytest.mark.parametrize("env", KNOWN)
 def test_a_copied_environment_has_all_its_files(env):
-    own, copied = ROOT / "common" / "envs" / env, copying.support_files(ROOT / "cope.py", [env])
+    own, copied = ROOT / "common" / "tasks" / env, copying.support_files(ROOT / "cope.py", [env])
     wanted = set(own.glob("*.py")) or {own.with_suffix(".py")}
     assert wanted <= copied
     assert (own.with_name("confine.py") in copied) == (own.with_name("isolation.py") in copied)
@@ -80,7 +80,7 @@ def test_a_missing_environment_names_the_flag_that_adds_it(tmp_path):
     before = files(tmp_path)
     command("copy", "cope", tmp_path, "--folder", "support", "--env", "searchqa")
     assert files(tmp_path).items() > before.items()
-    assert (tmp_path / "support" / "envs" / "searchqa" / "engines.py").exists()
+    assert (tmp_path / "support" / "tasks" / "searchqa" / "engines.py").exists()
 
 
 def test_demos_names_the_flag_that_adds_it_and_then_works(tmp_path):
@@ -148,4 +148,4 @@ def test_a_wheel_runs_the_same_scripts_from_anywhere(model_folder, tmp_path):
     assert len(list(tmp_path.glob("runs/cope-*/report.html"))) == 1
     assert "No problem" in run(installed, "check", f"{TOY_ENVS}:TaughtCoin", cwd=tmp_path)
     run(installed, "copy", "roft", "mine", cwd=tmp_path)
-    assert (tmp_path / "mine" / "common" / "run" / "report.html").exists()
+    assert (tmp_path / "mine" / "common" / "report" / "report.html").exists()

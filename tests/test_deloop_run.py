@@ -11,7 +11,8 @@ from helpers import TOY_ENVS, agent_of, everything, lines, user
 from scripts import SCRIPTS
 
 import deloop
-from common import Environments, Log, Reply, loop_report, read_logs, read_pairs, warm_start
+from common import Environments, Log, Reply, loop_report, read_logs, read_pairs
+from common.run import warm as warm_start
 from deloop import Args
 
 QUICK = SCRIPTS["deloop"].flags

@@ -9,8 +9,9 @@ from helpers import TOY_ENVS, everything, refused_early, user
 from scripts import SCRIPTS, one_script
 
 import cope
-from common import Environments, Log, UserError, load_chat, warm_start
-from common.warm_start.logged import Logged, failed
+from common import Environments, Log, UserError, load_chat
+from common.run import warm as warm_start
+from common.run.warm.logged import Logged, failed
 
 PARROT = f"{TOY_ENVS}:Parrot"
 

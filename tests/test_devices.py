@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import common.model.policy
 from common import Policy
-from common.hardware import pick_dtype
+from common.model.hardware import pick_dtype
 from common.model.loading import load_model
 from common.model.tree import merge, tree_attention
 

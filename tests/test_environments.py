@@ -97,7 +97,7 @@ def test_search_does_not_start_jax_which_would_take_the_gpu_and_leaves_it_import
     (tmp_path / "jax").mkdir()
     (tmp_path / "jax" / "__init__.py").write_text("print('started')")
     code = (
-        f"import runpy; runpy.run_path({str(ROOT / 'common/envs/bm25.py')!r}); print(1); import jax"
+        f"import runpy; runpy.run_path({str(ROOT / 'common/tasks/bm25.py')!r}); print(1); import jax"
     )
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True

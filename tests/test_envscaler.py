@@ -6,7 +6,7 @@ import pytest
 from helpers import played, say, saying
 
 from common import Environments, UserError
-from common.envs.tools import Tools
+from common.tasks.tools import Tools
 
 SOURCE = """
 import os

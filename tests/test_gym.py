@@ -8,7 +8,7 @@ from helpers import TOY_ENVS, everything, played, say, saying
 from scripts import SCRIPTS
 
 from common import Environments, UserError
-from common.envs.gym import Gym
+from common.tasks.gym import Gym
 
 needs_gem = pytest.mark.skipif(not find_spec("gem"), reason="needs the gem extra")
 GUESS = {"make": "gem:make", "id": "game:GuessTheNumber-v0-easy"}

@@ -6,13 +6,13 @@ import pytest
 
 import roft
 from common import UserError, read_logs, read_pairs
-from common.envs import json_files
-from common.envs.codegym import CodeGym
-from common.envs.searchqa import SearchQA
-from common.envs.swe import SWE
-from common.envs.tools import Tools
-from common.envs.webshop import WebShop
+from common import files as json_files
 from common.skill_cards import read_cards
+from common.tasks.codegym import CodeGym
+from common.tasks.searchqa import SearchQA
+from common.tasks.swe import SWE
+from common.tasks.tools import Tools
+from common.tasks.webshop import WebShop
 
 
 def webshop(path):

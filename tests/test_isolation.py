@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from common import Environments, UserError
-from common.envs import isolation
-from common.envs.sandbox import Sandbox, run_command
+from common.tasks import isolation
+from common.tasks.sandbox import Sandbox, run_command
 
 PROGRAM = """
 import os, socket

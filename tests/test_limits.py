@@ -45,7 +45,7 @@ def test_a_huge_observation_is_never_tokenized_or_stored(run_on, monkeypatch):
 def test_demonstrations_that_meet_one_are_refused_before_the_model_is_built(
     tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr("common.warm_start.build_tiny", None)
+    monkeypatch.setattr("common.run.warm.build_tiny", None)
     flags = ["--env", f"{ROOT}/tests/locks.py:Huge", "--model", "tiny", "--no-compile"]
     with pytest.raises(SystemExit, match="2"):
         cope.main([*flags, "--out", str(tmp_path / "run")])

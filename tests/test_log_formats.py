@@ -10,7 +10,7 @@ from helpers import ROOT, user
 
 import deloop
 from common import UserError, read_logs
-from common.envs import json_files
+from common import files as json_files
 from common.logs.formats import KNOWN
 from common.logs.wrapping import tool_output
 

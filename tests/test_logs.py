@@ -9,7 +9,7 @@ from scripts import SCRIPTS
 
 import deloop
 from common import UserError, read_logs, read_pairs
-from common.envs import json_files
+from common import files as json_files
 
 # One run in every format: a call, the same again with its arguments turned round, then another.
 STEPS = [

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 
 import cope
 from common import Environments, Run, UserError, parse_args
-from common.run import checkpoint
+from common.run import tensors as checkpoint
 
 
 def as_format_1(out, **settings):

@@ -1,7 +1,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common.warm_start.muon import Float32Muon
+from common.run.warm.muon import Float32Muon
 
 
 class Products(TorchDispatchMode):

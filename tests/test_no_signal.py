@@ -25,7 +25,7 @@ import cope
 import roft
 import trca
 from common import Card, Episode, Policy, Skill, Step
-from common.run import checkpoint
+from common.run import tensors as checkpoint
 
 A, B, C = "a! search[red]", "b! click[red]", "c! click[buy now]"
 ONLY_RL = {"agent_reflex": "--stages orpo --no-opd", "cope": "", "trca": ""}

@@ -14,7 +14,7 @@ from scripts import one_script
 
 from common import Environments, Policy
 from common.envs.outages import is_outage
-from common.warm_start.demonstrations import demonstrations
+from common.run.warm.demonstrations import demonstrations
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from scripts import SCRIPTS
 
 import cope
 from common import Environments, load_chat
-from common.warm_start.demonstrations import demonstrations, with_tokens
+from common.run.warm.demonstrations import demonstrations, with_tokens
 
 MISTAKES = """
 import random, time

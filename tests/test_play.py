@@ -12,7 +12,7 @@ from helpers import TOY_ENVS, chat_server, command, lines, stored_text
 import cope
 from common import Environments, UserError
 from common.logs import read_logs
-from common.warm_start.logged import Logged
+from common.run.warm.logged import Logged
 
 PARROT, KEY = f"{TOY_ENVS}:Parrot", "sk-test-0123456789abcdef"
 

@@ -10,8 +10,8 @@ from helpers import lines, scripted
 import cope
 import trca
 from common import credit_report, forecast_report
-from common.run.before_after import before_after
-from common.run.curves import UNKNOWN, curves
+from common.report.before_after import before_after
+from common.report.curves import UNKNOWN, curves
 from common.run.report import z_score
 
 

@@ -20,7 +20,7 @@ from helpers import (
 import roft
 from common import Policy, Reply, Sample, Step, load_chat, mean_attention
 from common.model import attention
-from common.warm_start.tiny import build_tiny
+from common.run.warm.tiny import build_tiny
 from roft import Args, Target
 
 

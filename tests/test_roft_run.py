@@ -8,9 +8,10 @@ from torch.nn.utils import parameters_to_vector
 
 import roft
 from benchmarks import role_kl, turn_credit
-from common import Reply, retrospection_report, warm_start
-from common.envs.swe import SWE, generated
+from common import Reply, retrospection_report
 from common.model.torch_sampler import TorchSampler
+from common.run import warm as warm_start
+from common.tasks.swe import SWE, generated
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import torch
 from helpers import ROOT, VOCABULARY, largest_gap, nudge, plain_model, random_samples, user
 
 from common import Policy, UserError, load_chat
-from common.hardware import pick_sampler
 from common.model import memory, vllm_sampler
+from common.model.hardware import pick_sampler
 from common.model.torch_sampler import TorchSampler, draw
 
 STOPS = frozenset(range(0, VOCABULARY, 6))  # so that replies end at many different lengths

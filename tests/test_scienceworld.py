@@ -12,7 +12,7 @@ from helpers import ROOT, demonstrator, everything, played, refused_early, sayin
 from scripts import ANY_BATCH, SCRIPTS
 
 from common import UserError
-from common.envs.scienceworld import ScienceWorld
+from common.tasks.scienceworld import ScienceWorld
 
 pytestmark = pytest.mark.skipif(not find_spec("scienceworld"), reason="needs its extra, and Java")
 NAMES = ["boil", "find-plant", "lifespan-longest-lived", "test-conductivity", "power-component"]

@@ -79,7 +79,7 @@ def test_importing_cope_loads_little_of_common():
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_four_updates_equal_two_and_a_resume(script, model_folder, tmp_path, lora, monkeypatch):
-    monkeypatch.setattr("common.run.checkpoint.FILE_ELEMENTS", 5000)  # so there are several files
+    monkeypatch.setattr("common.run.tensors.FILE_ELEMENTS", 5000)  # so there are several files
     more = ["--lora-rank", "4", *script.other_way.split()] if lora else []
     flags, whole, parts = [*script.flags, *more], tmp_path / "whole", tmp_path / "parts"
     flags += ["--model", model_folder("llama"), "--dev-tasks", "8"]

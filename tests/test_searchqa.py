@@ -15,9 +15,9 @@ from scripts import SCRIPTS
 
 import trca
 from common import Environments, Move, UserError
-from common.envs.searchqa import SearchQA, files
-from common.envs.searchqa.engines import Retriever
-from common.envs.searchqa.questions import is_correct
+from common.tasks.searchqa import SearchQA, files
+from common.tasks.searchqa.engines import Retriever
+from common.tasks.searchqa.questions import is_correct
 
 PASSAGES = [
     {"id": "0", "contents": '"Zürich"\nZürich lies on the Limmat.'},

@@ -10,8 +10,8 @@ from helpers import say
 
 import agent_reflex as ar
 from common import Environments, UserError, error_step, failed_calls, rewind
-from common.envs.tools import Tools
-from common.envs.webshop import WebShop
+from common.tasks.tools import Tools
+from common.tasks.webshop import WebShop
 
 
 @pytest.fixture(scope="module")

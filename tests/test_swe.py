@@ -12,9 +12,9 @@ import pytest
 from helpers import demonstrator, played, say, saying
 
 from common import Environments
-from common.envs.swe import SWE, generated
-from common.envs.swe.grading import diff, resolved
-from common.envs.swe.tools import MAX_RESULT, parse
+from common.tasks.swe import SWE, generated
+from common.tasks.swe.grading import diff, resolved
+from common.tasks.swe.tools import MAX_RESULT, parse
 
 TASK = "dev-0"
 REPO = generated.repository(TASK)
@@ -259,7 +259,7 @@ def test_an_attempt_that_runs_out_of_turns_is_graded_as_it_stands():
 
 
 def test_a_machine_without_git_is_told_so(monkeypatch):
-    from common.envs import swe
+    from common.tasks import swe
 
     monkeypatch.setattr(shutil, "which", lambda name: name != "git")
     with pytest.raises(swe.UserError, match="needs git"):

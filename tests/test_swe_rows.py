@@ -15,9 +15,9 @@ from scripts import SCRIPTS
 import roft
 from benchmarks import swe_gold
 from common import Environments, UserError
-from common.envs import isolation
-from common.envs.swe import SWE, official
-from common.envs.swe.grading import diff, lines_of, resolved, without_tests
+from common.tasks import isolation
+from common.tasks.swe import SWE, official
+from common.tasks.swe.grading import diff, lines_of, resolved, without_tests
 
 needs_extra = pytest.mark.skipif(
     not (find_spec("minisweagent") and find_spec("swebench")), reason="needs the swe extra"

@@ -7,7 +7,7 @@ from helpers import chat_server, everything, played, refused_early, saying
 from scripts import ANY_BATCH, SCRIPTS
 
 from common import UserError
-from common.envs.tau2 import Tau2
+from common.tasks.tau2 import Tau2
 
 KEY = "sk-secret-0123456789"
 

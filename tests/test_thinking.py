@@ -10,7 +10,7 @@ from helpers import CHATML, make_tokenizer, user
 
 import roft
 from common import Chat, Reply, without_thinking
-from common.envs.webshop import WebShop
+from common.tasks.webshop import WebShop
 
 TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"

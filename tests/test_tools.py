@@ -11,9 +11,9 @@ from helpers import CHATML, demonstrator, make_tokenizer, played, saying
 
 import agent_reflex
 from common import Chat, Environments
-from common.envs.calls import parse_all, split
-from common.envs.tools import Tools
-from common.warm_start.demonstrations import demonstrations, with_tokens
+from common.run.warm.demonstrations import demonstrations, with_tokens
+from common.tasks.calls import parse_all, split
+from common.tasks.tools import Tools
 
 JSON_CALLS = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -60,7 +60,7 @@ def test_no_fault_makes_a_task_impossible_and_retrying_is_not_enough(monkeypatch
     assert all(map(agent_reflex.succeeded, expert))
     lasting = [bool(agent_reflex.tools_down(episode)) for episode in expert]
     assert 15 < sum(lasting) < 60
-    monkeypatch.setattr("common.envs.tools.demonstrator.PERMANENT", re.compile("never"))
+    monkeypatch.setattr("common.tasks.tools.demonstrator.PERMANENT", re.compile("never"))
     assert [not agent_reflex.succeeded(episode) for episode in shown(256, skill=1)] == lasting
 
 

@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 from scripts import one_script
 
-from common import warm_start
+from common.run import warm as warm_start
 
 
 @pytest.fixture

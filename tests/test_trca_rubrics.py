@@ -10,9 +10,9 @@ from helpers import demonstrator, played, saying
 from toy_envs import Corridor
 
 import trca
-from common.envs.alfworld import AlfWorld
-from common.envs.searchqa import SearchQA
-from common.envs.webshop import WebShop
+from common.tasks.alfworld import AlfWorld
+from common.tasks.searchqa import SearchQA
+from common.tasks.webshop import WebShop
 
 
 def shopping_moves(env, rng):

@@ -3,9 +3,10 @@ from unittest.mock import MagicMock, patch
 import pytest
 
 import cope
-from common import Environments, Run, parse_args, warm_start
-from common.envs.webshop import WebShop
-from common.warm_start.demonstrations import demonstrations, kept_demonstrations
+from common import Environments, Run, parse_args
+from common.run import warm as warm_start
+from common.run.warm.demonstrations import demonstrations, kept_demonstrations
+from common.tasks.webshop import WebShop
 
 FLAGS = "--model tiny --warm-start 3 --warm-batch 5 --device cpu"
 

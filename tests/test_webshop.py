@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT
 
 from common import UserError
-from common.envs.webshop import WebShop
+from common.tasks.webshop import WebShop
 
 
 def do(env, text):
@@ -110,7 +110,7 @@ def test_a_task_is_the_same_in_another_process():
     code = (
         "import runpy, sys, types; sys.modules['common'] = types.ModuleType('common');"
         "sys.modules['common'].__path__ = ['common'];"  # without its __init__, which loads torch
-        "from common.envs.webshop import WebShop;"
+        "from common.tasks.webshop import WebShop;"
         "e = WebShop(); e.reset('test-7', seed=5);"
         "print(e.goal.instruction, [(p.asin, p.title, p.options) for p in e.shop.products])"
     )

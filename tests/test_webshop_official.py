@@ -9,7 +9,7 @@ from helpers import demonstrator, played, saying
 
 import cope
 from benchmarks.webshop_fidelity import compare
-from common.envs.webshop import WebShop
+from common.tasks.webshop import WebShop
 
 
 @pytest.fixture(scope="module")

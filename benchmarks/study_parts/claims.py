@@ -4,7 +4,7 @@ import csv
 from dataclasses import dataclass
 from pathlib import Path
 
-from cleanagent.results import interval
+from cleanagent.commands.results import interval
 
 from .experiments import EXPERIMENTS
 from .figures import Seed, markdown, outcome, rows

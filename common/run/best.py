@@ -11,7 +11,7 @@ from ..metrics import mean
 from ..records import Episode, flattened
 from ..rewards import by_return, score, succeeded
 from ..seeds import stable_seed
-from . import checkpoint
+from . import tensors as checkpoint
 
 if TYPE_CHECKING:
     from .run import Run

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import ranks
 from ..errors import UserError
 from ..metrics import wilson_interval, without_success
+from ..model import ranks
 from ..records import Episode
 from ..rewards import READINGS
 from . import health

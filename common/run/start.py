@@ -3,17 +3,18 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from .. import ranks, warm_start
 from ..agent import Agent
+from ..chat import Chat
 from ..envs.pool import Environments
 from ..errors import UserError, printable
-from ..model.chat import Chat
+from ..model import ranks
 from ..model.loading import load_chat, use_compiler
 from ..model.memory import keep_freed_memory
 from ..model.policy import Policy
 from ..model.sampler import load_sampler
 from ..redaction import public_settings, redact
 from . import tracking
+from . import warm as warm_start
 from .departures import departures
 from .folder import write_json
 
