@@ -29,25 +29,31 @@ Differences from the paper (docs/cope.md has the full list):
     python cope.py --env webshop --model tiny   # a few minutes, offline
     python cope.py --env webshop --aux none     # the GRPO baseline, from the same start
 
+Read down to the end of `train` to know the method. The section "The equations" needs only torch
+and numpy, so it can be pasted into any training loop.
+
 Shapes: N trained tokens in a micro-batch, n in a chunk, d hidden size, V vocabulary size.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from common import (
-    Agent, Chat, Columns, Count, Environments, Episode, Move, Output, Positive, Run, RunArgs,
-    Sample, check_loss, eval_batches, evaluation_metrics, forecast_report, gather, group_metrics,
-    guarded_rollout, outcomes, parse_args, plain_errors, resolve_hardware, result_of, share,
-    stable_seed, step_metrics, succeeded, token_sums, train_batch, update_metrics, usable,
-)  # fmt: skip
+from common import Chat, Environments, Episode, Move, Sample, draw_batch, evaluation_metrics
+from common import group_metrics, outcomes, plain_errors, result_of, stable_seed, succeeded
+from common import usable_groups, with_retries
+from common.model import Agent, Output, gather, load_agent, share, sum_metrics
+from common.run import About, Checkpoints, Count, Mark, Positive, Run, RunArgs, check_loss
+from common.run import episode_trial, parse_args, warm_start
 
 __all__ = [
     "Args", "Target", "action_chunk", "aux_weights", "build_targets", "echo_targets",
@@ -87,21 +93,9 @@ class Args(RunArgs):
     model: str = "Qwen/Qwen2.5-7B-Instruct"
 
 
-# ---- The method ----------------------------------------------------------------------------------
+# ---- The equations: plain numbers and tensors ----------------------------------------------------
 
-FORECAST_PROMPT = "Forecast your next {n} actions, one per {per}."
-
-
-@dataclass(frozen=True, kw_only=True)
-class Target(Sample):
-    """One training example: the loss covers `ids`, conditioned on `prompt_ids`."""
-
-    kind: str  # "policy", or the name of an auxiliary loss
-    episode: int = 0  # index in its group
-    turn: int
-    weight: float  # per token. It includes every normalizer, so the loss is a plain sum
-    advantage: float = 0.0
-    old_logprobs: Sequence[float] = ()  # log pi_old, from the sampler
+Columns = dict[str, Tensor]  # by name: a loss's inputs, one value per token, or its terms
 
 
 def group_advantages(rewards: Sequence[float]) -> np.ndarray:
@@ -112,22 +106,6 @@ def group_advantages(rewards: Sequence[float]) -> np.ndarray:
     return centered / centered.std()
 
 
-def policy_targets(episode: Episode, advantage: float, weight: float) -> list[Target]:
-    """Eq. 1: every sampled token gets the episode's advantage, and 1/T_i of its weight."""
-    return [
-        Target(
-            kind="policy",
-            turn=t,
-            prompt_ids=turn.prompt_ids,
-            ids=turn.reply.ids,
-            weight=weight / len(episode.turns),
-            advantage=advantage,
-            old_logprobs=turn.reply.logprobs,
-        )
-        for t, turn in enumerate(episode.turns)
-    ]
-
-
 def aux_weights(outcomes: Sequence[bool], *, success_filter: bool, group_norm: bool) -> list[float]:
     """Eq. 5's Y_i / max(1, |S|). [1, 0, 0, 1] gives [0.5, 0, 0, 0.5]."""
     kept = [outcome or not success_filter for outcome in outcomes]
@@ -135,65 +113,9 @@ def aux_weights(outcomes: Sequence[bool], *, success_filter: bool, group_norm: b
     return [keep / normalizer for keep in kept]
 
 
-def action_chunk(episode: Episode, t: int, horizon: int, invalid_filter: bool) -> list[str]:
-    """a_t .. a_{t+K} as the model wrote them, and fewer near the end. Other text is left out."""
-    actions = [
-        turn.text[slice(*turn.action.span)]
-        for turn in episode.turns[t:]
-        if turn.action and (turn.step.valid or not invalid_filter)
-    ]
-    return actions[: horizon + 1]
-
-
-def forecast_targets(episode: Episode, weight: float, chat: Chat, args: Args) -> list[Target]:
-    """Eq. 5: at each turn, predict the action chunk. It is a sum, so each token has `weight`."""
-    # Always ask for K + 1 actions: asking for fewer would leak when the episode ends.
-    instruction = FORECAST_PROMPT.format(n=args.horizon + 1, per=args.forecast_per)
-    calls = [turn for turn in episode.turns if "tool" in [m["role"] for m in turn.step.messages]]
-    call_texts = {turn.text[slice(*turn.action.span)] for turn in calls if turn.action}
-    targets, needs_call = [], args.env == "tau2" and args.forecast_per == "turn"
-    for t, turn in enumerate(episode.turns):
-        chunk = action_chunk(episode, t, args.horizon, args.invalid_filter)
-        if not chunk or (needs_call and call_texts.isdisjoint(chunk)):  # B.2 skips mere talk
-            continue
-        # h_t is the earlier turns, and then the observation that turn t was shown.
-        history, new = episode.history(t), [*turn.shown, {"role": "user", "content": instruction}]
-        for reply in chunk if args.forecast_per == "turn" else ["\n".join(chunk)]:
-            h, ids = chat.prompt(history, new), chat.encode_reply(reply)  # + the terminal token
-            targets.append(Target(kind="forecast", turn=t, prompt_ids=h, ids=ids, weight=weight))
-            history, new = h + ids, [{"role": "user", "content": "Next."}]
-    return targets
-
-
-def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Args) -> list[Target]:
-    """All training examples for one task. `task_weight` is 1 / (tasks in the minibatch)."""
-    advantages = group_advantages(outcomes(group))  # Y is 1 for a success, and otherwise 0
-    wins = [succeeded(episode) for episode in group]
-    weights = aux_weights(wins, success_filter=args.success_filter, group_norm=args.group_norm)
-    targets = []
-    for i, episode in enumerate(group):
-        policy_weight, aux_weight = task_weight / len(group), task_weight * weights[i]
-        policy, aux = policy_targets(episode, float(advantages[i]), policy_weight), []
-        if args.aux == "forecast" and aux_weight:
-            aux = forecast_targets(episode, aux_weight, chat, args)
-        elif args.aux == "sft" and aux_weight:  # from here on, baselines and ablations
-            aux = sft_targets(episode, aux_weight)
-        elif args.aux == "echo":
-            aux = echo_targets(episode, policy_weight, chat)
-        if args.reduction != "paper":
-            policy = token_mean(policy, policy_weight)
-        if args.reduction == "token_mean" and args.aux != "echo":
-            aux = token_mean(aux, aux_weight)
-        targets += [replace(target, episode=i) for target in policy + aux]
-    return targets
-
-
-def has_signal(targets: list[Target], args: Args) -> bool:
-    """Whether to train on a group. Adam would rescale tiny KL and entropy terms to a full step."""
-    return any(t.advantage or (t.kind != "policy" and args.aux_coef) for t in targets)
-
-
-def token_loss(logp: Tensor, entropy: Tensor, token: Columns, args: Args) -> tuple[Tensor, Columns]:
+def token_loss(
+    logp: Tensor, entropy: Tensor, token: Columns, args: "Args"
+) -> tuple[Tensor, Columns]:
     """L and its terms. Inputs are [n] each. A token has a policy weight or an auxiliary weight.
 
     This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
@@ -215,64 +137,151 @@ def token_loss(logp: Tensor, entropy: Tensor, token: Columns, args: Args) -> tup
     return grpo + args.aux_coef * terms["aux_loss"], terms
 
 
-def train(agent: Agent, envs: Environments, run: Run, args: Args) -> None:
+# ---- The method ----------------------------------------------------------------------------------
+
+FORECAST_PROMPT = "Forecast your next {n} actions, one per {per}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target(Sample):
+    """One training example: the loss covers `ids`, conditioned on `prompt_ids`."""
+
+    kind: str  # "policy", or the name of an auxiliary loss
+    episode: int = 0  # index in its group
+    turn: int
+    weight: float  # per token. It includes every normalizer, so the loss is a plain sum
+    advantage: float = 0.0
+    old_logprobs: Sequence[float] = ()  # log pi_old, from the sampler
+
+
+def policy_targets(episode: Episode, advantage: float, weight: float) -> list[Target]:
+    """Eq. 1: every sampled token gets the episode's advantage, and 1/T_i of its weight."""
+    return [
+        Target(
+            kind="policy",
+            turn=t,
+            prompt_ids=turn.prompt_ids,
+            ids=turn.reply.ids,
+            weight=weight / len(episode.turns),
+            advantage=advantage,
+            old_logprobs=turn.reply.logprobs,
+        )
+        for t, turn in enumerate(episode.turns)
+    ]
+
+
+def action_chunk(episode: Episode, t: int, horizon: int, invalid_filter: bool) -> list[str]:
+    """a_t .. a_{t+K} as the model wrote them, and fewer near the end. Other text is left out."""
+    actions = [
+        turn.text[slice(*turn.action.span)]
+        for turn in episode.turns[t:]
+        if turn.action and (turn.step.valid or not invalid_filter)
+    ]
+    return actions[: horizon + 1]
+
+
+def forecast_targets(episode: Episode, weight: float, chat: Chat, args: Args) -> list[Target]:
+    """Eq. 5: at each turn, predict the action chunk. It is a sum, so each token has `weight`."""
+    # Always ask for K + 1 actions: asking for fewer would leak when the episode ends.
+    instruction = FORECAST_PROMPT.format(n=args.horizon + 1, per=args.forecast_per)
+    targets = []
+    for t, turn in enumerate(episode.turns):
+        chunk = action_chunk(episode, t, args.horizon, args.invalid_filter)
+        if not chunk or is_only_talk(chunk, episode, args):
+            continue
+        # h_t is the earlier turns, and then the observation that turn t was shown.
+        history = episode.history(t)
+        messages = [*turn.shown, {"role": "user", "content": instruction}]
+        replies = chunk if args.forecast_per == "turn" else ["\n".join(chunk)]
+        for reply in replies:
+            prompt = chat.prompt(history, messages)
+            ids = chat.encode_reply(reply)  # with the token that ends a reply
+            target = Target(kind="forecast", turn=t, prompt_ids=prompt, ids=ids, weight=weight)
+            targets.append(target)
+            history = prompt + ids
+            messages = [{"role": "user", "content": "Next."}]
+    return targets
+
+
+def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Args) -> list[Target]:
+    """All training examples for one task. `task_weight` is 1 / (tasks in the minibatch)."""
+    advantages = group_advantages(outcomes(group))  # Y is 1 for a success, and otherwise 0
+    wins = [succeeded(episode) for episode in group]
+    weights = aux_weights(wins, success_filter=args.success_filter, group_norm=args.group_norm)
+    targets = []
+    for i, episode in enumerate(group):
+        policy_weight = task_weight / len(group)
+        policy = policy_targets(episode, float(advantages[i]), policy_weight)
+        aux_weight = task_weight * weights[i]
+        aux = []
+        if args.aux == "forecast" and aux_weight:
+            aux = forecast_targets(episode, aux_weight, chat, args)
+        elif args.aux == "sft" and aux_weight:  # from here on, baselines and ablations
+            aux = sft_targets(episode, aux_weight)
+        elif args.aux == "echo":
+            aux = echo_targets(episode, policy_weight, chat)
+        if args.reduction != "paper":
+            policy = token_mean(policy, policy_weight)
+        if args.reduction == "token_mean" and args.aux != "echo":
+            aux = token_mean(aux, aux_weight)
+        targets += [replace(target, episode=i) for target in policy + aux]
+    return targets
+
+
+def has_signal(targets: list[Target], args: Args) -> bool:
+    """Whether to train on a group. Adam would rescale tiny KL and entropy terms to a full step."""
+    return any(t.advantage or (t.kind != "policy" and args.aux_coef) for t in targets)
+
+
+def train(agent: Agent, envs: Environments, saver: Checkpoints, run: Run, args: Args) -> None:
     """Algorithm 1."""
     weights = agent.policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-    for update in run.updates(args.updates, optimizer):  # restores and saves checkpoints
+    for update in saver.updates(args.updates, optimizer):  # restores and saves checkpoints
         # 1. Sample G rollouts of each task with the current policy.
-        tasks, seeds = train_batch(envs.tasks("train"), update, args)
-        played = rollout(agent, envs, args, tasks, seeds, args.group_size)
-        groups = usable(played)  # without the episodes whose environment failed to reset
-        metrics = group_metrics(played) | {"dropped_targets": 0}
+        agent.sampler.sync(agent.policy)
+        episodes = rollout(agent, envs, args, new_batch(envs, update, args))
+        groups = usable_groups(episodes)  # one for each task
+        metrics = group_metrics(episodes) | {"dropped_targets": 0}
         run.lap("rollout")
 
-        steps: list[dict[str, float]] = []
+        steps: list[dict[str, float]] = []  # the metrics of each optimizer step
         for i in range(min(args.minibatches, len(groups))):
             # 2. Compute advantages, and build forecast targets from the successes.
-            minibatch, targets = groups[i :: args.minibatches], []
+            minibatch = groups[i :: args.minibatches]
+            targets = []
             for group in minibatch:
                 built = build_targets(group, 1 / len(minibatch), agent.chat, args)
                 fitting = [t for t in built if len(t.prompt_ids) + len(t.ids) <= args.max_context]
                 metrics["dropped_targets"] += len(built) - len(fitting)
-                targets += fitting if has_signal(fitting, args) else []
+                if has_signal(fitting, args):
+                    targets += fitting
             if not targets:
                 continue
 
             # 3. Take one optimizer step on L.
-            if not steps:  # a diagnostic
-                metrics |= forecast_report.grad_ratio(accumulate, targets, agent, update, args)
-            step = accumulate(targets, agent, args)
+            if not steps:  # only logged: how large the auxiliary gradient is
+                metrics |= grad_ratio(targets, agent, update, args)
+            step = accumulate(targets, agent, args)  # backpropagates token_loss
             step["grad_norm"] = agent.policy.step(optimizer, max_norm=args.max_grad_norm)
             steps.append(step)
 
-        # 4. Give the new weights to the sampler.
-        agent.sampler.sync(agent.policy)
-        run.log(update, metrics | update_metrics(steps), played)
-        for group in run.groups_to_show(groups):
-            forecast_report.show(run, update, group, build_targets(group, 1, agent.chat, args))
+        metrics |= update_metrics(steps)
+        run.log(update, metrics, episodes)
+        advise(run, metrics)
+        show_targets(run, update, groups, agent.chat, args)
 
 
 # ---- Rollout and evaluation ----------------------------------------------------------------------
 
 
-@guarded_rollout  # retries an outage of the environment
-def rollout(
-    agent: Agent,
-    envs: Environments,
-    args: Args,
-    tasks: list[str],
-    seeds: list[int],
-    group_size: int = 1,
-    last_greedy: bool = False,  # for evaluation: each group's last episode has temperature 0
-) -> list[list[Episode]]:
-    """Play `group_size` episodes of each task in parallel, one turn at a time."""
-    # A group shares one environment seed, so its episodes differ only in the sampled tokens.
-    slots = share([(i, member) for i in range(len(tasks)) for member in range(group_size)])
-    episodes = envs.start([tasks[i] for i, _ in slots], [seeds[i] for i, _ in slots])
+@with_retries  # plays an episode again if the environment was down
+def rollout(agent: Agent, envs: Environments, args: Args, planned: list[Episode]) -> list[Episode]:
+    """Play the episodes in parallel, one turn at a time."""
+    episodes = envs.reset(share(planned))
     for t in range(args.max_turns):
-        active, prompts, reply_seeds, temperatures = [], [], [], []
-        for episode, (_, member) in zip(episodes, slots, strict=True):
+        active, prompts, seeds, temperatures = [], [], [], []
+        for episode in episodes:
             if episode.end is not None:
                 continue
             prompt = agent.chat.prompt(episode.history(), episode.unseen)  # + the new observation
@@ -281,25 +290,43 @@ def rollout(
                 continue
             active.append(episode)
             prompts.append(prompt)
-            reply_seeds.append(stable_seed(episode.seed, member, t))
-            temperatures.append(0 if last_greedy and member == group_size - 1 else args.temperature)
+            seeds.append(stable_seed(episode.seed, episode.extra.get("member", 0), t))
+            temperatures.append(0 if episode.extra.get("greedy") else args.temperature)
         replies = agent.sampler.sample(
-            prompts, seeds=reply_seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
+            prompts, seeds=seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
         )
         turns = zip(active, prompts, replies, strict=True)
         envs.step([Move(e, agent.chat.reply_text(r.ids), prompt, r) for e, prompt, r in turns])
     agent.sampler.release()
-    episodes = gather(envs.finish(episodes))  # under torchrun, each rank has played its share
-    return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
+    return gather(envs.finish(episodes))  # under torchrun, each rank has played its share
+
+
+def new_batch(envs: Environments, update: int, args: Args) -> list[Episode]:
+    """A group shares one environment seed, so its members differ only in the sampled tokens."""
+    tasks = draw_batch(envs.tasks("train"), update, args.tasks_per_update, args.seed)
+    return [
+        Episode(task=task, seed=stable_seed(args.seed, "train", update, i), extra={"member": m})
+        for i, task in enumerate(tasks)
+        for m in range(args.group_size)
+    ]
 
 
 def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, Any], list[Episode]]:
     """Play each held-out task sampled, and greedily: less randomness alone is no gain there."""
-    pairs, size = [], args.episodes_at_once or args.tasks_per_update * args.group_size
-    for tasks, seeds in eval_batches(envs.tasks(args.eval_split), max(size // 2, 1), args):
-        # Played as a group, the two episodes share their tokens until their replies differ.
-        pairs += rollout(agent, envs, args.for_evaluation(), tasks, seeds, 2, last_greedy=True)
-    sampled, greedy = [first for first, _ in pairs], [last for _, last in pairs]
+    agent.sampler.sync(agent.policy)
+    tasks = envs.tasks(args.eval_split)
+    # Played side by side, a task's two episodes share their tokens until their replies differ.
+    planned = [
+        Episode(task=task, seed=stable_seed(args.seed, "evaluation", task), extra={"greedy": g})
+        for task in tasks[: args.eval_tasks]
+        for g in (False, True)
+    ]
+    at_once = args.episodes_at_once or args.tasks_per_update * args.group_size
+    size = 2 * max(at_once // 2, 1)
+    played = []
+    for start in tqdm(range(0, len(planned), size), "evaluation", leave=False):
+        played += rollout(agent, envs, args.for_evaluation(), planned[start : start + size])
+    sampled, greedy = played[::2], played[1::2]
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
 
@@ -386,13 +413,22 @@ def accumulate(targets: list[Target], agent: Agent, args: Args) -> dict[str, flo
             columns = {name: column[is_policy] for name, column in token.items()}
             token["ref_logp"][is_policy] = logprobs(agent.reference(replies), columns)
         logp, terms = fused_backward(partial(token_loss, args=args), agent.policy(batch), token)
+        gap = (logp - token["old_logp"])[is_policy].abs()  # between the trainer and the sampler
         terms |= {"aux_nll": -float(logp[~is_policy].sum()), "aux_tokens": int((~is_policy).sum())}
-        rows.append(terms | token_sums(logp, token["old_logp"], token["policy_weight"]))
-    metrics = step_metrics(rows, has_kl=agent.reference is not None)
-    return metrics | {"aux_nll": metrics["aux_nll"] / max(1, metrics["aux_tokens"])}
+        terms |= {"logprob_gap": float(gap.sum()), "policy_tokens": len(gap)}
+        rows.append(terms | {"weight": float(token["policy_weight"].sum())})
+    metrics = sum_metrics(rows)  # over micro-batches and ranks
+    weight = metrics.pop("weight", 0) or 1  # under 1 if groups were skipped
+    metrics["kl"] /= weight
+    metrics["entropy"] /= weight
+    metrics["logprob_gap"] /= max(1, metrics["policy_tokens"])
+    metrics["aux_nll"] /= max(1, metrics["aux_tokens"])
+    if not agent.reference:
+        del metrics["kl"]
+    return metrics
 
 
-# ---- Baselines and ablations: not needed to understand CoPE --------------------------------------
+# ---- Appendix: baselines, ablations and tau2-bench -----------------------------------------------
 
 
 def sft_targets(episode: Episode, weight: float) -> list[Target]:
@@ -420,6 +456,118 @@ def token_mean(targets: list[Target], weight: float) -> list[Target]:
     return [replace(target, weight=weight / tokens) for target in targets]
 
 
+def is_only_talk(chunk: list[str], episode: Episode, args: Args) -> bool:
+    """On tau2-bench, the paper forecasts only the chunks that hold a tool call (Appendix B.2)."""
+    if args.env != "tau2" or args.forecast_per != "turn":
+        return False
+    calls = [
+        turn.text[slice(*turn.action.span)]
+        for turn in episode.turns
+        if turn.action and any(message["role"] == "tool" for message in turn.step.messages)
+    ]
+    return set(calls).isdisjoint(chunk)
+
+
+# ---- Appendix: what a run logs -------------------------------------------------------------------
+
+
+def update_metrics(steps: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Average over optimizer steps. Only the first is on-policy, so it gives `logprob_gap`."""
+    if not steps:
+        return {"loss": 0.0, "grad_norm": 0.0, "optimizer_steps": 0}
+    means = {name: fmean(step[name] for step in steps if name in step) for name in steps[0]}
+    return means | {"logprob_gap": steps[0]["logprob_gap"], "optimizer_steps": len(steps)}
+
+
+def grad_ratio(targets: list[Target], agent: Agent, update: int, args: Args) -> dict[str, float]:
+    """|grad lambda L_aux| / |grad of the rest|. Far above 1, the auxiliary loss dominates."""
+    due = args.grad_ratio_every > 0 and (update - 1) % args.grad_ratio_every == 0
+    if not due or args.aux == "none" or not any(target.advantage for target in targets):
+        return {}
+    norms = []
+    for aux in (True, False):
+        accumulate([t for t in targets if (t.kind != "policy") == aux], agent, args)
+        norms.append(agent.policy.gradient_norm())
+        agent.policy.zero_grad()
+    return {"aux_grad_ratio": norms[0] / norms[1] if norms[1] else math.inf}
+
+
+def advise(run: Run, metrics: dict[str, float]) -> None:
+    if metrics.get("groups_without_success") == 1:
+        run.warn(
+            "No signal: no episode of a batch succeeded, so there is no advantage and no success "
+            f"to forecast. {run.remedy()}"
+        )
+    elif metrics["tied_groups"] == 1:
+        run.warn(
+            "No policy gradient: in every group of a batch, all episodes had the same outcome. "
+            "If the tasks are not solved yet, try a larger --group-size or --temperature."
+        )
+    if metrics.get("aux_grad_ratio", 0) > 5:
+        run.warn(
+            "The auxiliary gradient is over 5 times GRPO's (aux_grad_ratio). If aux_nll is high, "
+            "the model does not know the format: give it a --warm-start, or lower --aux-coef."
+        )
+    if metrics["truncated_rate"] > 0.2 and metrics.get("aux_tokens"):
+        run.warn("If cut replies hold several actions, forecasts are leaking: lower --aux-coef.")
+
+
+def show_targets(
+    run: Run, update: int, groups: list[list[Episode]], chat: Chat, args: Args
+) -> None:
+    """For the report: a group's targets, each beside its turn."""
+    for group in groups:
+        if not run.wants_group():
+            return
+        marks = [
+            Mark(
+                episode=t.episode,
+                turn=t.turn,
+                kind=t.kind,
+                text=chat.decode(t.ids),
+                numbers={"advantage": t.advantage} if t.kind == "policy" else {"weight": t.weight},
+            )
+            for t in build_targets(group, 1, chat, args)
+        ]
+        run.show(update, group, marks)
+
+
+# The run folder stores this text, and the report is drawn from that folder alone.
+ABOUT = About(
+    title="CoPE",
+    benchmarks=["webshop", "alfworld", "scienceworld", "tau2"],
+    not_in_paper="episodes_at_once grad_ratio_every teach_forecast user url judge",
+    departures={  # Each key is a condition, as in PRESETS.
+        "": "Prompts are in our own words. The probability ratio is per token, not per turn, and a "
+        "group with no signal is skipped.",
+        "webshop built-in": "The tasks are generated, and are not the benchmark's.",
+        "webshop --data": "Goals are split as in WebShop, not into the paper's 3,930 and 200. "
+        "Search is our BM25.",
+        "alfworld": "It trains on all solvable games, not on the paper's 2,420. Observations list "
+        "no `go to` commands, and on short pages no commands at all.",
+        "scienceworld": "Variations are split as in ScienceWorld, not into the paper's 2,120 and "
+        "200.",
+        "tau2": "The paper's simulated user is GPT-4o-mini. An eighth of the training tasks is "
+        "kept for dev. A test task is played once, not four times, and success is a mean over "
+        "tasks, not domains.",
+    },
+    legend={
+        "forecast": "this turn's action and the next ones, from a success; only used in training",
+        "sft": "a successful episode's reply, imitated whole",
+        "echo": "the environment's answer, which the model learns to predict",
+        "weight": "each token's weight in the auxiliary loss, before lambda",
+    },
+    captions={
+        "aux_nll": "The auxiliary loss per token. It should fall, as the model learns to predict.",
+        "aux_loss": "The auxiliary term before lambda. It rises with the number of successes, so "
+        "judge aux_nll instead.",
+        "aux_grad_ratio": "The auxiliary gradient's norm over GRPO's. It should stay under 5.",
+        "aux_tokens": "Auxiliary tokens per step. It should rise with success.",
+        "dropped_targets": "Auxiliary targets too long for --max-context. It should be 0.",
+    },
+)
+
+
 # ---- Presets, warm start and main ----------------------------------------------------------------
 
 SMALL = {"minibatches": 1, "max_turns": 8, "max_reply_tokens": 48, "max_context": 4096}
@@ -440,7 +588,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
-    "alfworld": {"max_turns": 20}, "searchqa": {"max_turns": 4}, "tau2": {"forecast_per": "turn"},
+    "alfworld": {"max_turns": 20},
+    "searchqa": {"max_turns": 4},
+    "tau2": {"forecast_per": "turn"},
     "paper webshop": {"env_args": '{"thought": true, "pages": "original"}'},  # Tables 9 to 11
     "paper alfworld": {
         "updates": 100, "minibatches": 8, "eval_max_turns": 30,
@@ -479,20 +629,26 @@ def format_example(i: int, episode: Episode, chat: Chat) -> list[Target]:
 
 @plain_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    args = resolve_hardware(parse_args(Args, PRESETS, argv))
+    args = parse_args(Args, PRESETS, argv)
     check_loss(partial(token_loss, args=args), token_columns([], 1, "cpu"), args.compile)
-    run = Run(args, f"CoPE, --aux {args.aux}", forecast_report.REPORT)
-    with run, Environments.from_args(args) as envs:
+    about = replace(ABOUT, title=f"{ABOUT.title}, --aux {args.aux}")
+    with Run(args, about, PRESETS) as run, Environments.from_args(args) as envs:
+        run.begin(envs)
         words = [FORECAST_PROMPT.format(n=k + 1, per="line") for k in HORIZONS]
-        run.warm_start(
-            envs, vocabulary=words, extra=format_example if args.teach_forecast else None
-        )
-        agent = run.load_agent(reference=args.kl_coef > 0)
-        run.evaluate("before", partial(evaluate, agent, envs, args))
-        if not args.eval_only:
-            run.keep_best(partial(rollout, agent, envs, args))  # to roll back to after a collapse
-            train(agent, envs, run, args)
-            run.conclude(partial(evaluate, agent, envs, args))  # saves model/, and evaluates it
+        extra = format_example if args.teach_forecast else None
+        start = warm_start(run, envs, vocabulary=words, extra=extra)
+        agent = load_agent(start, args, envs, reference=args.kl_coef > 0)
+        with Checkpoints(run, agent) as saver:
+            if not run.has_evaluation("before"):
+                run.log_evaluation("before", *evaluate(agent, envs, args))
+            if not args.eval_only:
+                saver.keep_best(episode_trial(rollout, agent, envs, args))
+                train(agent, envs, saver, run, args)
+                if saver.has_collapsed():
+                    run.log_evaluation("last", *evaluate(agent, envs, args))
+                    saver.roll_back()
+                saver.save_model("model")
+                run.log_evaluation("after", *evaluate(agent, envs, args))
         run.finish()
 
 

@@ -10,9 +10,9 @@ loop happened, and trains with DPO. It needs no reward, so it also works on any 
 
 For a run with calls a_t, their normalized names and arguments kappa(a_t), and observations o_t:
 
-    s_t = 1 if (kappa(a_t), o_t) = (kappa(a_i), o_i) for some i < t       loop_flags
+    s_t = 1 if (kappa(a_t), o_t) = (kappa(a_i), o_i) for some i < t       repeats
     t'  = the first u > t with s_u = 0 and kappa(a_u) != kappa(a_t)       recoveries
-    (x, y+, y-) = (the prompt at t, reply t', reply t), where s_t = 1     mine, sampled_pair
+    (x, y+, y-) = (the prompt at t, reply t', reply t), where s_t = 1     loop_pairs, sampled_pair
     D(y) = log pi(y | x) - log pi_ref(y | x)
     L    = mean over pairs of -log sigmoid(beta (D(y+) - D(y-)))          pair_loss
 
@@ -29,14 +29,17 @@ Differences from the paper (docs/deloop.md has the full list):
     python deloop.py --logs my_logs/ --mine-only   # how often does your own agent loop?
     python deloop.py --logs my_logs/ --model NAME  # train on those loops
 
+Read down to the end of `train` to know the method. The section "The equations" needs only torch,
+so it can be pasted into any training loop.
+
 Shapes: P pairs and N trained tokens in a micro-batch, n in a chunk, d hidden size, V vocabulary.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -44,17 +47,19 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
-from common import (
-    Action, Agent, Call, Chat, Columns, Count, Environments, Episode, Fraction, Log, Move, Output,
-    Pair, Positive, Reply, Run, RunArgs, Sample, Step, Turn, check_loss, draw_batch, encode_pair,
-    eval_batches, gather, guarded_rollout, loop_report, pair_data, parse_args, plain_errors,
-    resolve_hardware, share, stable_seed, without_thinking,
-)  # fmt: skip
+from common import Action, Call, Chat, Environments, Episode, Move, Reply, Sample, Step, Turn
+from common import UserError, draw_batch, evaluation_metrics, plain_errors, printable, result_of
+from common import stable_seed, succeeded, wilson_interval, with_retries, without_thinking
+from common.logs import Log, Pair, changes_files, encode_pair, read_logs, read_pairs
+from common.model import Agent, Output, gather, load_agent, load_chat, share
+from common.run import About, Checkpoints, Count, Fraction, Mark, Positive, Run, RunArgs
+from common.run import check_loss, episode_trial, parse_args, warm_start
 
 __all__ = [
-    "Args", "Memory", "Survey", "Target", "loop_flags", "main", "mine", "pair_loss", "recoveries",
-    "sampled_pair", "token_columns", "token_loss", "written_pair",
+    "Args", "Memory", "Survey", "Target", "loop_flags", "loop_pairs", "main", "mine", "pair_loss",
+    "recoveries", "repeats", "sampled_pair", "token_columns", "token_loss", "written_pair",
 ]  # fmt: skip
 
 
@@ -94,29 +99,32 @@ class Args(RunArgs):
     warm_skill: Fraction = 0.5
 
 
-# ---- The method ----------------------------------------------------------------------------------
+# ---- The equations: plain numbers and tensors ----------------------------------------------------
 
-# A `Log` is one run of an agent, played here or read from a file. Each of its `calls` has
-# kappa(a_t) as its `key`, o_t as its `observation`, and the `reply` that made the call.
+Columns = dict[str, Tensor]  # by name: a loss's inputs, one value per token, or its terms
+Keys = Sequence[Hashable]  # kappa(a_t) for each call of a run, such as its name and arguments
+Results = Sequence[Hashable]  # o_t for each call, or None if it was not logged
 
 
-def loop_flags(calls: Sequence[Call]) -> list[bool]:
+def repeats(keys: Keys, results: Results) -> list[bool]:
     """s_t: the same call with the same result, at any distance. A new result is not a loop."""
-    seen, flags = set(), []
-    for call in calls:
-        signature = (call.key, call.observation)
-        flags.append(call.observation is not None and signature in seen)  # None: not logged
-        seen.add(signature)
+    if any(type(value) is Tensor for value in (*keys, *results)):
+        raise TypeError("equal tensors are not equal keys: give calls and results as texts")
+    seen = set()
+    flags = []
+    for key, result in zip(keys, results, strict=True):
+        flags.append(result is not None and (key, result) in seen)
+        seen.add((key, result))
     return flags
 
 
-def recoveries(keys: Sequence[str], flags: Sequence[bool]) -> list[tuple[int, int]]:
+def recoveries(keys: Keys, flags: Sequence[bool]) -> list[tuple[int, int]]:
     """(t, t') for each loop step that the agent recovers from. Several may share one t'.
 
     The calls A B A A C, with the flags 0 0 1 1 0, give (2, 4) and (3, 4).
     """
     found: list[tuple[int, int]] = []
-    stuck: dict[str, list[int]] = {}  # the loop steps that have no t' yet, by call
+    stuck: dict[Hashable, list[int]] = {}  # the loop steps that have no t' yet, by call
     for u, (key, flag) in enumerate(zip(keys, flags, strict=True)):
         if flag:
             stuck.setdefault(key, []).append(u)
@@ -126,37 +134,100 @@ def recoveries(keys: Sequence[str], flags: Sequence[bool]) -> list[tuple[int, in
     return sorted(found)
 
 
-def mine(calls: Sequence[Call]) -> list[tuple[Call, Call]]:
-    """A run's (loop, recovery) pairs. One loop can give many, and success plays no part."""
+def loop_pairs(keys: Keys, results: Results, turns: Sequence[int] = ()) -> list[tuple[int, int]]:
+    """A run's pairs (t, t'), as indices of its calls. Success plays no part.
+
+    If a reply can make several calls, `turns` must have the number of each call's reply.
+    """
+    flags = repeats(keys, results)
     # In real logs, two cases look like recoveries but are not. A repeated call whose result was
     # not logged may be a loop itself, so it is dropped.
-    first = {call.key: call for call in reversed(calls)}  # the earliest call with each key
-    known = [call for call in calls if call.observation is not None or call is first[call.key]]
+    first = {key: i for i, key in reversed(list(enumerate(keys)))}  # each key's earliest call
+    steps = [i for i, key in enumerate(keys) if results[i] is not None or i == first[key]]
     # And parallel calls are written at once. Loops are sorted last within their reply, so that a
     # recovery always comes from a later reply.
-    steps = sorted(zip(known, loop_flags(known), strict=True), key=lambda s: (s[0].turn, s[1]))
-    found = recoveries([call.key for call, _ in steps], [flag for _, flag in steps])
-    pairs = [(steps[t][0], steps[u][0]) for t, u in found]
-    return [pair for pair in pairs if pair[0].reply != pair[1].reply]  # y+ = y- teaches nothing
+    if len(turns):
+        steps.sort(key=lambda i: (turns[i], flags[i]))
+    found = recoveries([keys[i] for i in steps], [flags[i] for i in steps])
+    return [(steps[t], steps[u]) for t, u in found]
+
+
+def pair_loss(
+    logp: Tensor,  # [P, 2]: log pi(y+ | x) and log pi(y- | x), summed over a reply's tokens
+    ref_logp: Tensor,  # [P, 2]
+    lengths: Tensor,  # [P, 2], in tokens
+    args: "Args",
+    z: float = 0.0,  # KTO's reference point: see kto_point
+) -> Tensor:
+    """Each pair's loss, [P]. Before the first step D = 0, so DPO's is ln 2."""
+    d = logp - ref_logp
+    if args.loss == "dpo":
+        return -F.logsigmoid(args.beta * (d[:, 0] - d[:, 1]))
+    if args.loss == "ipo":
+        return (d[:, 0] / lengths[:, 0] - d[:, 1] / lengths[:, 1] - 1 / (2 * args.beta)) ** 2
+    if args.loss == "kto":  # each reply on its own: y+ should rise above z, and y- fall below it
+        return (F.sigmoid(args.beta * (z - d[:, 0])) + F.sigmoid(args.beta * (d[:, 1] - z))) / 2
+    return -logp[:, 0] / lengths[:, 0]  # SFT: imitate the recovery, and ignore the loop
+
+
+def token_loss(logp: Tensor, entropy: Tensor, token: Columns) -> tuple[Tensor, Columns]:
+    """With weight = dL / d log pi(y | x) on each token of y, this sum has the gradient of L.
+
+    This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
+    .mean(), and use torch.where instead of an `if` on a tensor. To change L, edit `pair_loss`.
+    """
+    return (token["weight"] * logp).sum(), {}
+
+
+# ---- The method ----------------------------------------------------------------------------------
+
+# A `Log` is one run of an agent, played here or read from a file. Each of its `calls` has
+# kappa(a_t) as its `key`, o_t as its `observation`, and the `reply` that made the call.
+
+
+def loop_flags(calls: Sequence[Call]) -> list[bool]:
+    """s_t for each call."""
+    return repeats([call.key for call in calls], [call.observation for call in calls])
+
+
+def mine(calls: Sequence[Call]) -> list[tuple[Call, Call]]:
+    """A run's (loop, recovery) pairs. One loop can give many."""
+    keys, results = [call.key for call in calls], [call.observation for call in calls]
+    turns = [call.turn for call in calls]
+    found = loop_pairs(keys, results, () if -1 in turns else turns)  # -1: its reply is unknown
+    pairs = [(calls[t], calls[u]) for t, u in found]
+    # Where the replies are known, leave out y+ = y-, which teaches nothing.
+    return [(loop, end) for loop, end in pairs if not loop.reply or loop.reply != end.reply]
 
 
 class Loops(NamedTuple):
+    """What was found in one run."""
+
     log: Log
     calls: list[Call]  # without those of ignored tools
     flags: list[bool]  # s_t
     pairs: list[tuple[Call, Call]]
+    since: dict[int, dict[str, bool]]  # by id(call): see `since_last_time`
 
 
 def find_loops(log: Log, ignore: Sequence[str]) -> Loops:
     calls = [call for call in log.calls if not ignore or call.tool not in ignore]
     flags = loop_flags(calls)
-    return Loops(log, calls, flags, mine(calls) if any(flags) else [])
+    if not any(flags):
+        return Loops(log, calls, flags, pairs=[], since={})
+    return Loops(log, calls, flags, mine(calls), since_last_time(log.calls))
 
 
-def text_pair(log: Log, loop: Call, recovery: Call) -> Pair:
+def text_pair(loops: Loops, loop: Call, recovery: Call) -> Pair:
     """(x, y+, y-). y+ follows the loop's prompt, though it was written later, with more context."""
-    x = log.prompt(loop)
-    return Pair(prompt=x, chosen=recovery.reply, rejected=loop.reply, **log.origin(loop))
+    return Pair(
+        prompt=loops.log.prompt(loop),
+        chosen=recovery.reply,
+        rejected=loop.reply,
+        tools=loops.log.tools,
+        run=loops.log.name,
+        **loops.since[id(loop)],
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,55 +248,57 @@ def sampled_pair(loop: Turn, recovery: Turn) -> Targets:
     )
 
 
-def written_pair(pair: Pair, chat: Chat) -> Targets:
-    """Tokenize a pair that comes as text, from --logs or --pairs."""
-    x, chosen, rejected = encode_pair(pair, chat)  # with calls in the template's own form
-    return Target(prompt_ids=x, ids=chosen), Target(prompt_ids=x, ids=rejected)
+def trains_on(pair: Pair, args: Args) -> bool:
+    """To rerun a test after a fix is right, even if it fails in the same way."""
+    return args.after_changes or not pair.after_file_change
 
 
-def pair_loss(
-    logp: Tensor,  # [P, 2]: log pi(y+ | x) and log pi(y- | x), summed over a reply's tokens
-    ref_logp: Tensor,  # [P, 2]
-    lengths: Tensor,  # [P, 2], in tokens
-    args: Args,
-    z: float = 0.0,  # KTO's reference point: see kto_point
-) -> Tensor:
-    """Each pair's loss, [P]. Before the first step D = 0, so DPO's is ln 2."""
-    d = logp - ref_logp
-    if args.loss == "dpo":
-        return -F.logsigmoid(args.beta * (d[:, 0] - d[:, 1]))
-    if args.loss == "ipo":
-        return (d[:, 0] / lengths[:, 0] - d[:, 1] / lengths[:, 1] - 1 / (2 * args.beta)) ** 2
-    if args.loss == "kto":  # each reply on its own: y+ should rise above z, and y- fall below it
-        return (F.sigmoid(args.beta * (z - d[:, 0])) + F.sigmoid(args.beta * (d[:, 1] - z))) / 2
-    return -logp[:, 0] / lengths[:, 0]  # SFT: imitate the recovery, and ignore the loop
+def collect_pairs(agent: Agent, envs: Environments, run: Run, args: Args) -> list[Targets]:
+    """Play and mine, once, before any training, until there are --mine-pairs."""
+    texts: list[Pair] = []  # all pairs, for pairs.jsonl
+    pairs: list[Targets] = []  # those to train on
+    survey = Survey(args.ignore_tools)  # the counts of loops.json
+    for played in (progress := tqdm(range(0, args.mine_episodes, args.episodes_at_once), "mining")):
+        key = ("mined", played)
+        if not run.has(key):  # a resume does not play a batch again
+            # 1. Play training tasks with the starting model, whose history gets compressed.
+            episodes = rollout(agent, envs, args, new_batch(envs, played, args))
+            run.log_episodes("mine", 0, episodes)
+
+            # 2. Flag the loops, and pair each one with its recovery.
+            episodes = [episode for episode in episodes if episode.end != "outage"]
+            found = [find_loops(Log.of(episode), args.ignore_tools) for episode in episodes]
+            mined = [
+                (text_pair(loops, loop, recovery), sampled_pair(loop.sampled, recovery.sampled))
+                for loops in found
+                for loop, recovery in loops.pairs
+            ]
+            if not texts:
+                show_loops(run, episodes, found)
+            run.put(key, (mined, Survey.of(found, args.ignore_tools)))
+
+        mined, counts = run.get(key, tuple[list[tuple[Pair, Targets]], Survey])
+        survey.merge(counts)
+        texts += [text for text, _ in mined]
+        pairs += [pair for text, pair in mined if trains_on(text, args)]
+        progress.set_postfix_str(f"{len(pairs):,} of {args.mine_pairs:,} pairs")
+        if len(pairs) >= args.mine_pairs:
+            break
+    save_pairs(run, texts, survey)
+    if not args.mine_only:
+        require_pairs(texts, survey, run, args)
+    return pairs
 
 
-def collect_pairs(agent: Agent, envs: Any, args: Args, data: pair_data.PairData) -> list[Targets]:
-    """Play and mine, once, before any training. With --logs or --pairs, nothing is played."""
-    for tasks, seeds in data.mining_batches():  # until there are --mine-pairs
-        # 1. Play training tasks with the starting model, whose history gets compressed.
-        episodes = rollout(agent, envs, args, tasks, seeds)
-
-        # 2. Flag the loops, and pair each one with its recovery.
-        found = [find_loops(Log.of(e), args.ignore_tools) for e in episodes if e.end != "outage"]
-        mined = [
-            (text_pair(loops.log, loop, recovery), sampled_pair(loop.sampled, recovery.sampled))
-            for loops in found
-            for loop, recovery in loops.pairs
-        ]
-        data.add(mined, found, episodes)
-    return data.finish()  # saves all pairs, and returns those that --after-changes allows
-
-
-def train(agent: Agent, run: Run, args: Args, pairs: list[Targets]) -> None:
+def train(agent: Agent, saver: Checkpoints, run: Run, args: Args, pairs: list[Targets]) -> None:
     # 3. Minimize L, offline, by default in one pass over the pairs.
     weights = agent.policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
     size = min(args.pairs_per_update, len(pairs))
     last = math.ceil(len(pairs) / size) if args.updates is None else args.updates
-    for update in run.updates(last, optimizer):  # restores and saves checkpoints
-        metrics = accumulate(draw_batch(pairs, update, size, args.seed), agent, args)
+    for update in saver.updates(last, optimizer):  # restores and saves checkpoints
+        batch = draw_batch(pairs, update, size, args.seed)
+        metrics = accumulate(batch, agent, args)  # backpropagates the mean of pair_loss
         metrics["grad_norm"] = agent.policy.step(optimizer, max_norm=args.max_grad_norm)
         run.log(update, metrics)
 
@@ -295,18 +368,18 @@ def summary_prompt(episode: Episode, chat: Chat) -> list[int]:
     return chat.prompt(episode.history(), [*episode.unseen, request])
 
 
-@guarded_rollout  # retries an outage of the environment
+@with_retries  # plays an episode again if the environment was down
 def rollout(
     agent: Agent,
     envs: Environments,
     args: Args,
-    tasks: list[str],
-    seeds: list[int],
+    planned: list[Episode],
     greedy: bool = False,
     blocker: bool = False,
 ) -> list[Episode]:
-    """Play one episode of each task in parallel, one turn at a time."""
-    chat, episodes = agent.chat, envs.start(share(tasks), share(seeds))
+    """Play the episodes in parallel, one turn at a time."""
+    chat = agent.chat
+    episodes = envs.reset(share(planned))
 
     def sample(prompts: dict[int, list[int]], *place: str | int) -> dict[int, Reply]:
         """The policy's replies, by episode. An episode whose prompt is too long ends."""
@@ -342,23 +415,70 @@ def rollout(
     return gather(envs.finish(episodes))  # under torchrun, each rank has played its share
 
 
+def new_batch(envs: Environments, played: int, args: Args) -> list[Episode]:
+    """The episodes to mine next, after `played` others."""
+    size = args.episodes_at_once
+    tasks = draw_batch(envs.tasks("train"), played // size + 1, size, args.seed)
+    return [
+        Episode(task=task, seed=stable_seed(args.seed, "mine", played + i))
+        for i, task in enumerate(tasks[: args.mine_episodes - played])
+    ]
+
+
 def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, Any], list[Episode]]:
-    """Play each held-out task sampled, and greedily: less randomness alone is no gain there."""
-    sampled, greedy, args = [], [], args.for_evaluation()
-    for tasks, seeds in eval_batches(envs.tasks(args.eval_split), args.episodes_at_once, args):
-        sampled += rollout(agent, envs, args, tasks, seeds, blocker=args.blocker)
-        greedy += rollout(agent, envs, args, tasks, seeds, greedy=True, blocker=args.blocker)
-    find = partial(find_loops, ignore=args.ignore_tools)
-    return loop_report.evaluation(sampled, greedy, find, BLOCKED), sampled
+    """Play each held-out task sampled, and greedily: less randomness alone is no gain there.
+
+    Giving up early also ends loops, so success and valid actions stand beside their rate.
+    """
+    agent.sampler.sync(agent.policy)
+    tasks = envs.tasks(args.eval_split)[: args.eval_tasks]
+    planned = [Episode(task=t, seed=stable_seed(args.seed, "evaluation", t)) for t in tasks]
+    play = partial(rollout, agent, envs, args.for_evaluation(), blocker=args.blocker)
+    sampled, greedy = [], []
+    for start in tqdm(range(0, len(planned), args.episodes_at_once), "evaluation", leave=False):
+        batch = planned[start : start + args.episodes_at_once]
+        sampled += play(batch)
+        greedy += play(batch, greedy=True)
+    measure = partial(loop_metrics, ignore=args.ignore_tools)
+    result = evaluation_metrics(sampled) | measure(sampled) | result_of(greedy, "greedy_")
+    result["greedy_loop_rate"] = measure(greedy)["loop_rate"]
+    for name, numbers in result["categories"].items():
+        own = [e for e in sampled if str(e.start.facts.get("category")) == name]
+        numbers["loop_rate"] = measure(own)["loop_rate"]
+    return result, sampled
+
+
+def loop_metrics(episodes: Sequence[Episode], ignore: Sequence[str]) -> dict[str, Any]:
+    samples: dict[str, list[Any]] = defaultdict(list)
+    for episode in episodes:
+        _, calls, flags, *_ = find_loops(Log.of(episode), ignore)
+        first = {call.key: call for call in reversed(calls)}
+        informative = [  # for each repeated call: did it bring a new result?
+            not flag and call.observation != BLOCKED
+            for call, flag in zip(calls, flags, strict=True)
+            if call is not first[call.key]
+        ]
+        samples["tokens"].append(sum(episode.extra.get("tokens", [])))
+        samples["compressed"].append(any(turn.extra.get("first") for turn in episode.turns))
+        samples["loop_rate"].append(any(flags))
+        samples["loop_steps"].append(sum(flags))
+        samples["duplicate_proposals"].append(bool(informative))
+        samples["informative_repeats"] += informative
+        looping, loop_free = samples["failure_rate_looping"], samples["failure_rate_loop_free"]
+        (looping if any(flags) else loop_free).append(not succeeded(episode))
+    return {name: fmean(values) if values else None for name, values in samples.items()}
 
 
 @torch.no_grad()
-def evaluate_pairs(pairs: Sequence[Targets], agent: Agent, args: Args) -> tuple[Any, list[Episode]]:
+def evaluate_pairs(pairs: Sequence[Targets], agent: Agent, args: Args) -> dict[str, Any]:
     """With no environment, we can only ask which reply of a held-out pair the policy prefers."""
-    rows, z = [], kto_point(pairs, agent, args)
+    z = kto_point(pairs, agent, args)
+    rows = []
     for s in score_pairs(pairs, agent, args):
-        rows += loop_report.pair_rows(s, pair_loss(s.logp, s.ref_logp, s.lengths, args, z), args)
-    return loop_report.pair_evaluation(rows), []
+        rows += pair_rows(s, pair_loss(s.logp, s.ref_logp, s.lengths, args, z), args)
+    rows = gather(rows)
+    ci95 = wilson_interval(sum(row["prefers_chosen"] == 1 for row in rows), len(rows))
+    return means(rows) | {"ci95": ci95, "n": len(rows)}
 
 
 # ---- Fused loss and gradient accumulation --------------------------------------------------------
@@ -417,15 +537,6 @@ def token_columns(targets: Sequence[Target], device: Any) -> Columns:
     return {"id": ids, "temperature": ones, "weight": torch.zeros_like(ones)}
 
 
-def token_loss(logp: Tensor, entropy: Tensor, token: Columns) -> tuple[Tensor, Columns]:
-    """With weight = dL / d log pi(y | x) on each token of y, this sum has the gradient of L.
-
-    This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
-    .mean(), and use torch.where instead of an `if` on a tensor. To change L, edit `pair_loss`.
-    """
-    return (token["weight"] * logp).sum(), {}
-
-
 class Scores(NamedTuple):
     """A micro-batch of P pairs, after one forward pass of each model."""
 
@@ -446,21 +557,24 @@ def score_pairs(pairs: Sequence[Targets], agent: Agent, args: Args) -> Iterator[
     assert agent.reference
     for batch in agent.policy.batches_of(pairs, max_tokens=args.micro_batch_tokens):
         targets = [target for pair in batch for target in pair]
-        token, sizes = token_columns(targets, agent.policy.device), [len(t.ids) for t in targets]
-        ref_logp, output = logprobs(agent.reference(targets), token), agent.policy(targets)
+        sizes = [len(target.ids) for target in targets]
+        token = token_columns(targets, agent.policy.device)
+        ref_logp = logprobs(agent.reference(targets), token)
+        output = agent.policy(targets)
         yield Scores(
             output=output,
             token=token,
             logp=by_reply(logprobs(output, token), sizes),
             ref_logp=by_reply(ref_logp, sizes),
             lengths=torch.tensor(sizes, dtype=torch.long).view(-1, 2),
-            gaps=loop_report.sampler_gaps(targets, ref_logp, args.temperature),
+            gaps=sampler_gaps(targets, ref_logp, args.temperature),
         )
 
 
 def accumulate(pairs: Sequence[Targets], agent: Agent, args: Args) -> dict[str, float]:
     """Add the gradient of L to the policy's, over micro-batches, and return the metrics."""
-    rows, gaps, z = [], [], kto_point(pairs, agent, args)
+    z = kto_point(pairs, agent, args)
+    rows, gaps = [], []
     for s in score_pairs(pairs, agent, args):
         # L is not a sum over tokens, so it cannot be computed chunk by chunk. Use the chain rule:
         # its derivative by a reply's log-prob becomes the weight of that reply's tokens.
@@ -469,12 +583,13 @@ def accumulate(pairs: Sequence[Targets], agent: Agent, args: Args) -> dict[str, 
         (slopes,) = torch.autograd.grad(losses.sum() / len(pairs), logp)
         s.token["weight"].copy_(slopes.flatten().repeat_interleave(s.lengths.flatten()))
         fused_backward(token_loss, s.output, s.token)
-        rows += loop_report.pair_rows(s, losses, args)
+        rows += pair_rows(s, losses, args)
         gaps += s.gaps
-    return loop_report.pair_metrics(rows, gaps)
+    gaps = gather(gaps)
+    return means(gather(rows)) | ({"logprob_gap": fmean(gaps)} if gaps else {})
 
 
-# ---- Baselines and statistics: not needed to understand DeLoop -----------------------------------
+# ---- Appendix: baselines -------------------------------------------------------------------------
 
 
 @torch.no_grad()
@@ -497,15 +612,340 @@ def refuse_repeat(episode: Episode, action: Action) -> Step | None:
     return refusal if action.key in calls_made(episode) else None
 
 
-class Survey(loop_report.Counts):
-    """Mines logs one at a time, and counts what it finds: see `summary`."""
+# ---- Appendix: counting loops --------------------------------------------------------------------
+
+SINCE = ("after_file_change", "after_user_message")
+
+
+def since_last_time(calls: Sequence[Call]) -> dict[int, dict[str, bool]]:
+    """For each loop step, by id(call): what has happened since that call last had that result."""
+    found = {}
+    latest: dict[tuple[str, str | None], tuple[int, int]] = {}  # the two counts at that time
+    changes = 0  # of files, so far
+    for call in calls:
+        signature = (call.key, call.observation)
+        if call.observation is not None and signature in latest:
+            changes_then, user_turn_then = latest[signature]
+            found[id(call)] = {
+                "after_file_change": changes > changes_then,
+                "after_user_message": call.user_turn > user_turn_then,
+            }
+        changes += changes_files(call.key, call.observation, call.failed)
+        latest[signature] = (changes, call.user_turn)
+    return found
+
+
+@dataclass
+class Survey:
+    """Mines logs one at a time, and counts what it finds, for loops.json."""
+
+    ignore: Sequence[str] = ()  # tools whose calls are not steps
+    counts: Counter[str] = field(default_factory=Counter)
+    tools: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # files and runs, each with the reason
+
+    @classmethod
+    def of(cls, found: list[Loops], ignore: Sequence[str]) -> "Survey":
+        survey = cls(ignore)
+        for loops in found:
+            survey.count(loops)
+        return survey
 
     def add(self, log: Log) -> list[tuple[Call, Call]]:
-        self.count(loops := find_loops(log, self.ignore))
-        return loops.pairs
+        """Count a run, and return its (loop, recovery) pairs."""
+        return self.count(find_loops(log, self.ignore)).pairs
 
     def pairs_of(self, logs: Iterable[Log]) -> Iterator[Pair]:
-        return (text_pair(log, *calls) for log in logs for calls in self.add(log))
+        for log in logs:
+            loops = self.count(find_loops(log, self.ignore))
+            yield from (text_pair(loops, *calls) for calls in loops.pairs)
+
+    def count(self, loops: Loops) -> Loops:
+        log, calls, flags, pairs, since = loops
+        steps = [call for call, flag in zip(calls, flags, strict=True) if flag]
+        self.counts.update(
+            runs=1,
+            steps=len(calls),
+            looping_runs=int(any(flags)),
+            loop_steps=len(steps),
+            pairs=len(pairs),
+            pairs_across_user=sum(a.user_turn != b.user_turn for a, b in pairs),
+            runs_without_calls=int(not calls),
+            ignored_calls=len(log.calls) - len(calls),
+            calls_without_result=sum(call.observation is None for call in calls),
+        )
+        for what in SINCE:
+            self.counts[f"loop_steps_{what}"] += sum(since[id(call)][what] for call in steps)
+            self.counts[f"pairs_{what}"] += sum(since[id(loop)][what] for loop, _ in pairs)
+        self.tools["looping_tools"].update(call.tool for call in steps)
+        self.tools["chosen_tools"].update(chosen.tool for _, chosen in pairs)
+        if pairs and len(self.examples) < 3:
+            loop, recovery = pairs[0]
+            example = {"run": log.name, "repeated": loop.key, "observation": loop.observation}
+            self.examples.append(example | {"recovery": recovery.key})
+        return loops
+
+    def merge(self, other: "Survey") -> None:
+        self.counts.update(other.counts)
+        for name, counts in other.tools.items():
+            self.tools[name].update(counts)
+        self.examples = [*self.examples, *other.examples][:3]
+
+    def summary(self) -> dict[str, Any]:
+        tools = {name: dict(counts.most_common()) for name, counts in self.tools.items()}
+        rate = self.counts["looping_runs"] / self.counts["runs"]
+        lists = {"examples": self.examples, "left_out": self.left_out}
+        return {**self.counts, "loop_rate": rate, **tools, **lists}
+
+
+SURVEY = """Loop rate: {loop_rate:.1%}, or {looping_runs:,} of {runs:,} runs
+Loop steps: {loop_steps:,} of {steps:,} tool calls
+  after a file change since the same call: {loop_steps_after_file_change:,}
+  after a user message since the same call: {loop_steps_after_user_message:,}
+Files and runs that were left out: {left_out:,}
+Runs with no call: {runs_without_calls:,}
+Calls with no result: {calls_without_result:,}
+Calls that were ignored: {ignored_calls:,}
+Tools that loop most: {looping_tools}
+Tools that end a loop: {chosen_tools}
+Pairs: {pairs:,}, in {file}
+  after a file change, and trained only with --after-changes: {pairs_after_file_change:,}
+  with a user message between the loop and its recovery: {pairs_across_user:,}"""
+
+
+def save_pairs(run: Run, pairs: Iterable[Pair], survey: Survey) -> None:
+    """Write pairs.jsonl and, if any run was mined, write and print its counts."""
+    run.write("pairs.jsonl", (pair.as_row() for pair in pairs))
+    if not survey.counts:
+        return
+    run.write("loops.json", summary := survey.summary())
+    shown = summary | {"left_out": len(survey.left_out), "file": run.path / "pairs.jsonl"}
+    for name, tools in survey.tools.items():
+        shown[name] = ", ".join(f"{tool} {n:,}" for tool, n in tools.most_common(8)) or "none"
+    lines = [SURVEY.format_map(shown)]
+    for example in survey.examples:
+        lines += ["", f"In {example['run']}:"]
+        parts = ("repeated", "observation", "recovery")
+        lines += [f"  {part}: {' '.join(example[part].split())[:120]}" for part in parts]
+    print(printable("\n".join(lines)))
+
+
+# ---- Appendix: pairs from --logs and --pairs -----------------------------------------------------
+
+MAX_FALL = 1.0  # nats per token: the model can no longer write a chosen reply that fell further
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Targets]
+    dev: list[Targets] = field(default_factory=list)
+    held_out: list[Targets] = field(default_factory=list)
+
+
+def check_flags(args: Args) -> None:
+    if args.env == "none" and not (args.logs or args.pairs):
+        raise UserError("--env none leaves nothing to mine: give --logs or --pairs")
+    if args.mine_only and (args.pairs or args.eval_only or (args.logs and args.resume)):
+        raise UserError(
+            "--mine-only cannot be used with --pairs, --eval-only, or a resume of --logs"
+        )
+
+
+def given_pairs(survey: Survey, run: Run, args: Args) -> list[Pair]:
+    pairs = read_pairs(args.pairs)
+    if args.logs:
+        pairs += survey.pairs_of(read_logs(args.logs, survey.left_out))
+        print("The logs hold {runs} runs, which give {pairs} pairs.".format_map(survey.counts))
+    if args.logs or pairs:
+        require_pairs(pairs, survey, run, args)
+    return pairs
+
+
+def require_pairs(pairs: list[Pair], survey: Survey, run: Run, args: Args) -> None:
+    if not pairs:
+        raise UserError(
+            "there are no pairs to train on. A pair needs a loop that another call ends, and "
+            "{looping_runs} of {runs} runs looped. Mine more runs, or an agent that forgets "
+            "more.".format_map(survey.counts)
+        )
+    if skipped := sum(not trains_on(pair, args) for pair in pairs):
+        line = (
+            f"{skipped} of {len(pairs)} pairs repeat a call after a file change, and are not "
+            "trained on. --after-changes trains on them, as the paper does."
+        )
+        if skipped == len(pairs):
+            raise UserError(f"there are no pairs to train on: {line}")
+        run.note("Pairs", line)
+
+
+def written_pair(pair: Pair, chat: Chat) -> Targets:
+    """Tokenize a pair that comes as text, from --logs or --pairs."""
+    x, chosen, rejected = encode_pair(pair, chat)  # with calls in the template's own form
+    return Target(prompt_ids=x, ids=chosen), Target(prompt_ids=x, ids=rejected)
+
+
+def tokenized(pairs: list[Pair], chat: Chat, run: Run, args: Args) -> list[tuple[str, Targets]]:
+    """Each pair's run and tokens, unless the template cannot write the pair or it is too long."""
+    encoded, refusals = [], []
+    for pair in pairs:
+        try:
+            encoded.append((pair.run, written_pair(pair, chat)))
+        except ValueError as error:
+            refusals.append(f"{pair.run}, as {error}")
+    if refusals and not encoded:
+        raise UserError(f"no pair can be written for this model, such as that of {refusals[0]}")
+    if refusals:
+        run.warn(f"{len(refusals)} pairs are left out, such as that of {refusals[0]}")
+    fit = [
+        (name, targets)
+        for name, targets in encoded
+        if max(len(y.prompt_ids) + len(y.ids) for y in targets) <= args.max_context
+    ]
+    if too_long := len(encoded) - len(fit):
+        run.warn(f"{too_long} of {len(encoded)} pairs exceed --max-context: left out")
+    return fit
+
+
+def split_by_run(pairs: list[tuple[str, Targets]], args: Args) -> Splits:
+    """With no environment, the pairs of a tenth of the runs are held out.
+
+    A third as many runs again give the dev pairs, if there are enough to spare one.
+    """
+    names = sorted({name for name, _ in pairs}, key=stable_seed)
+    held = math.ceil(len(names) / 10) if args.env == "none" else 0
+    if held == len(names):
+        raise UserError(
+            f"only {len(names)} runs have pairs that fit --max-context {args.max_context}, "
+            "which leaves none to train on. With --env none, at least one is held out."
+        )
+    dev = min(math.ceil(held / 3), args.dev_tasks) if len(names) >= 10 else 0
+
+    def of(some: set[str]) -> list[Targets]:
+        return [targets for name, targets in pairs if name in some]
+
+    return Splits(
+        train=of({*names[held + dev :]}),
+        dev=of({*names[held : held + dev]}),
+        held_out=of({*names[:held]}),
+    )
+
+
+@torch.no_grad()
+def pair_trial(splits: Splits, agent: Agent, args: Args, number: int) -> list[list[float]]:
+    """With no environment, check whether the policy prefers y+, and can still write it.
+
+    DPO can win its margin by making both replies unlikely, and the model then writes nonsense.
+    """
+    if number >= 2:  # a further round on the same pairs is no new evidence
+        return []
+    # Too few runs leave no dev pairs, but a collapse shows on training pairs too.
+    dev = (splits.dev or splits.train[:2])[: args.dev_tasks]
+    rows = []
+    for s in score_pairs(dev, agent, args):
+        per_token = s.logp / s.lengths
+        intact = ((s.ref_logp - s.logp) / s.lengths)[:, 0] < MAX_FALL
+        preferred = intact & (per_token[:, 0] > per_token[:, 1])
+        rows += torch.stack([preferred, intact], dim=1).float().tolist()
+    return gather(rows)
+
+
+# ---- Appendix: what a run logs -------------------------------------------------------------------
+
+SHOWN = 8  # episodes or pairs in the report
+
+
+def sampler_gaps(targets: Sequence[Target], ref_logp: Tensor, temperature: float) -> list[float]:
+    """Return how far the sampler's log-probs are from those of the model that it sampled from."""
+    if temperature != 1:  # the sampler's are at its temperature, and the trainer's at 1
+        return []
+    replies = zip(ref_logp.cpu().split([len(t.ids) for t in targets]), targets, strict=True)
+    return [
+        abs(ours - old)
+        for logp, target in replies
+        for ours, old in zip(logp.tolist(), target.old_logprobs, strict=False)
+    ]
+
+
+def pair_rows(scores: Scores, losses: Tensor, args: Args) -> list[dict[str, float]]:
+    d = scores.logp - scores.ref_logp
+    per_token = scores.logp / scores.lengths
+    columns = {
+        "loss": losses.detach(),
+        "margin": args.beta * (d[:, 0] - d[:, 1]),
+        "reward_accuracy": d[:, 0] - d[:, 1] > 1e-3,  # rounding must not break the first tie
+        "prefers_chosen": per_token[:, 0] > per_token[:, 1],
+        "chosen_logp": scores.logp[:, 0],
+        "rejected_logp": scores.logp[:, 1],
+    }
+    return [{name: float(c[i]) for name, c in columns.items()} for i in range(len(d))]
+
+
+def means(rows: list[dict[str, float]]) -> dict[str, float]:
+    return {name: fmean(row[name] for row in rows) for name in rows[0]}
+
+
+def show_loops(run: Run, episodes: list[Episode], found: list[Loops]) -> None:
+    """For the report: each call with its flag s, and beside a loop the reply that is preferred."""
+    looping = [(e, loops) for e, loops in zip(episodes, found, strict=True) if loops.pairs]
+    group, marks = [], []
+    for i, (episode, loops) in enumerate(looping[:SHOWN]):
+        turns = [  # each with the note that its prompt held
+            replace(turn, shown=[{"role": "user", "content": turn.extra["note"]}, *turn.shown])
+            for turn in episode.turns
+        ]
+        group.append(replace(episode, turns=turns))
+        better = {loop.turn: recovery for loop, recovery in loops.pairs}
+        for call, flag in zip(loops.calls, loops.flags, strict=True):
+            mark = partial(Mark, episode=i, turn=call.turn)
+            kind = "rejected" if call.turn in better else "context"
+            marks.append(mark(kind=kind, text=call.reply, numbers={"t": call.turn, "s": flag}))
+            if chosen := better.get(call.turn):
+                marks.append(mark(kind="chosen", text=chosen.reply, numbers={"t'": chosen.turn}))
+    run.show(0, group, marks)
+
+
+# The run folder stores this text, and the report is drawn from that folder alone.
+ABOUT = About(
+    title="DeLoop",
+    benchmarks=["codegym", "alfworld"],
+    not_in_paper="logs pairs mine_only mine_episodes episodes_at_once lora_rank thinking "
+    "temperature max_turns max_reply_tokens max_context weight_decay max_grad_norm",
+    departures={  # Each key is a condition, as in PRESETS.
+        "": "Prompts are in our own words, and a reply with no call is not a step. The LoRA rank, "
+        "thinking, the temperature and the limits are our choices.",
+        "codegym built-in": "The tasks are generated, and are not the benchmark's.",
+        "codegym --data": "The held-out tasks are our own split.",
+        "--lora-rank=0": "All weights are trained, with no LoRA.",
+    },
+    legend={
+        "s": "1 if this call has had this result before: a loop. t is its turn",
+        "rejected": "a loop's reply, which is made less likely",
+        "chosen": "the reply that later ended the loop, which is made more likely in its place",
+    },
+    captions={
+        "loss": "The preference loss. DPO's should start at ln 2 = 0.693, and fall.",
+        "margin": "beta (D(y+) - D(y-)): how far the pairs have moved apart. It should rise.",
+        "reward_accuracy": "The share of pairs with a positive margin. It should rise from 0.",
+        "prefers_chosen": "The share of pairs whose recovery is more likely than the loop, per "
+        "token. It should rise.",
+        "chosen_logp": "The recovery's log-prob. It should rise or hold. If it falls with the "
+        "rejected one, the model is unlearning both.",
+        "rejected_logp": "The looping reply's log-prob. It should fall.",
+    },
+    labels={  # of the rows in the table of results
+        "prefers_chosen": "chosen reply is more likely",
+        "loop_rate": "loop rate",
+        "greedy_loop_rate": "greedy loop rate",
+        "reward_accuracy": "moved towards the chosen",
+        "loss": "loss",
+        "chosen_logp": "chosen log-prob",
+        "rejected_logp": "rejected log-prob",
+        "tokens": "tokens per task",
+        "compressed": "episodes with a compressed history",
+    },
+    percentages="prefers_chosen loop_rate greedy_loop_rate reward_accuracy compressed".split(),
+)
 
 
 # ---- Presets, warm start and main ----------------------------------------------------------------
@@ -534,10 +974,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "paper": {"model": "Qwen/Qwen3-8B", "thinking": True, "max_reply_tokens": 4096},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
-    "alfworld": {"max_turns": 25}, "paper codegym built-in": {"history_tokens": 256},  # short tasks
-    "laptop --loss=sft": {"lr": 2e-5}, "laptop --loss=ipo": {"beta": 1.0},  # 8e-5 and 5 suit DPO
-    "none": REAL_LOGS, "--logs": REAL_LOGS | {"env": "none"},
-    "gpu none": {"max_context": Args.max_context}, "gpu --logs": {"max_context": Args.max_context},
+    "alfworld": {"max_turns": 25},
+    "paper codegym built-in": {"history_tokens": 256},  # short tasks
+    "laptop --loss=sft": {"lr": 2e-5},  # 8e-5 suits DPO
+    "laptop --loss=ipo": {"beta": 1.0},  # 5 suits DPO
+    "none": REAL_LOGS,
+    "--logs": REAL_LOGS | {"env": "none"},
+    "gpu none": {"max_context": Args.max_context},
+    "gpu --logs": {"max_context": Args.max_context},
 }  # fmt: skip
 
 
@@ -547,32 +991,72 @@ def demonstration_prompt(episode: Episode, turn: Turn, chat: Chat, args: Args) -
     return replace(turn, prompt_ids=build_prompt(episode, memory, chat), extra=asdict(memory))
 
 
+def experiment(envs: Environments | None, run: Run, args: Args) -> None:
+    """Get the pairs, by mining or from files, and train between two evaluations."""
+    stored = run.has(("pairs",))  # then a resume needs neither the files nor any mining
+    survey = Survey(args.ignore_tools)
+    given = [] if stored else given_pairs(survey, run, args)
+    trained = [pair for pair in given if trains_on(pair, args)]
+    run.begin(envs, uses_train_split=not (stored or given))
+
+    words = [LEDGER.format("a, b")]  # for the tiny model's tokenizer
+    if not envs:
+        words += [message["content"] for pair in given for message in pair.prompt]
+    prompter = partial(demonstration_prompt, args=args)
+    start = warm_start(run, envs, vocabulary=words, prompter=prompter)
+    splits = run.get(("pairs",), Splits) if stored else Splits(train=[])
+    if given:  # before the weights load, since they may not fit this model's template
+        chat = load_chat(start, bool(envs and envs.any_call_form), args.thinking)
+        splits = split_by_run(tokenized(trained, chat, run, args), args)
+    if splits.held_out:
+        run.show_prompt(splits.held_out[0][0].prompt_ids)
+    agent = load_agent(start, args, envs, reference=True)
+
+    def measure() -> tuple[dict[str, Any], list[Episode]]:
+        if envs:
+            return evaluate(agent, envs, args)
+        return evaluate_pairs(splits.held_out, agent, args), []
+
+    with Checkpoints(run, agent) as saver:
+        if not run.has_evaluation("before"):
+            run.log_evaluation("before", *measure())
+        if args.eval_only:
+            return
+        if given:
+            save_pairs(run, given, survey)
+            run.show_pairs(trained[:SHOWN])
+        elif envs and not stored:
+            splits = Splits(train=collect_pairs(agent, envs, run, args))
+        if args.mine_only:
+            return
+        if not stored:
+            run.put(("pairs",), splits)
+        if envs:
+            saver.keep_best(episode_trial(rollout, agent, envs, args))
+        else:
+            saver.keep_best(partial(pair_trial, splits, agent, args))
+        train(agent, saver, run, args, splits.train)
+        if saver.has_collapsed():
+            run.log_evaluation("last", *measure())
+            saver.roll_back()
+        saver.save_model("model")
+        run.log_evaluation("after", *measure())
+
+
 @plain_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    args = resolve_hardware(parse_args(Args, PRESETS, argv))
-    pair_data.check_flags(args)
-    with Run(args, f"DeLoop, --loss {args.loss}", loop_report.REPORT) as run:
-        if args.logs and args.mine_only:
-            pair_data.mine_logs(run, Survey(args.ignore_tools))
+    args = parse_args(Args, PRESETS, argv)
+    check_flags(args)
+    about = replace(ABOUT, title=f"{ABOUT.title}, --loss {args.loss}")
+    with Run(args, about, PRESETS) as run:
+        if args.logs and args.mine_only:  # no model, and one logged run in memory at a time
+            survey = Survey(args.ignore_tools)
+            logs = tqdm(read_logs(args.logs, survey.left_out), unit=" runs", leave=False)
+            save_pairs(run, survey.pairs_of(logs), survey)
             return
         check_loss(token_loss, token_columns([], "cpu"), args.compile)
-        data = pair_data.PairData(run, Survey(args.ignore_tools), Target)  # reads given pairs
         with nullcontext() if args.env == "none" else Environments.from_args(args) as envs:
-            words = [LEDGER.format("a, b"), *([] if envs else data.texts())]  # for --model tiny
-            prompter = partial(demonstration_prompt, args=args)
-            chat = run.warm_start(envs, data.needs_mining, vocabulary=words, prompter=prompter)
-            data.tokenize(partial(written_pair, chat=chat))
-            agent = run.load_agent(reference=True)
-            measure, play = partial(evaluate_pairs, data.splits["held_out"], agent, args), None
-            if envs:
-                measure = partial(evaluate, agent, envs, args)
-                play = partial(rollout, agent, envs, args)
-            run.evaluate("before", measure)
-            pairs = [] if args.eval_only else collect_pairs(agent, envs, args, data)
-            if not (args.eval_only or args.mine_only):  # after a collapse, it rolls back
-                run.keep_best(play, data.trial(partial(score_pairs, agent=agent, args=args)))
-                train(agent, run, args, pairs)
-                run.conclude(measure)  # saves model/, and evaluates it
+            experiment(envs, run, args)
         run.finish()
 
 

@@ -13,7 +13,7 @@ For a task x, an attempt tau and its feedback v:
     h = an instruction, and a bounded rendering of (x, tau, v)               record, context
     y ~ pi(. | h), K times, at temperature 0.9                               retrospect
     D = the pairs (h, y) whose y is finished and not empty                   build_target
-    L = -1/T sum_{(h, y) in D} sum_j log pi(y_j | h, y_<j)          Eq. 1    normalised, token_loss
+    L = -1/T sum_{(h, y) in D} sum_j log pi(y_j | h, y_<j)          Eq. 1    token_loss
 
 Each y is trimmed, and gets an end-of-turn token and a newline. T counts all the tokens y_j in D. h
 has no loss, but the gradient flows through it. The 0.9 matters: training on a model's own samples
@@ -29,6 +29,9 @@ Differences from the paper (docs/roft.md has the full list):
     python roft.py --preset paper --data rows/      # SWE-bench's or SWE-rebench's tasks
     python roft.py --prompt my_instruction.txt      # steer what it learns by what it is asked
 
+Read down to the end of `train` to know the method. The section "The equations" needs only torch
+and numpy, so it can be pasted into any training loop.
+
 Shapes: N trained tokens in a micro-batch, n in a chunk, d hidden size, V vocabulary size.
 """
 
@@ -38,6 +41,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os.path import commonprefix
+from pathlib import Path
 from statistics import fmean, median
 from typing import Any, Literal
 
@@ -45,17 +49,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from common import (
-    Agent, Chat, Columns, Count, Environments, Episode, Fraction, Message, Move, Output, Positive,
-    Reply, Run, RunArgs, Sample, UserError, check_loss, episode_metrics, eval_batches,
-    evaluation_metrics, gather, guarded_rollout, mean_attention, outcomes, parse_args, plain_errors,
-    resolve_hardware, result_of, retrospection_inputs, retrospection_report, score, share,
-    small_talk, stable_seed, storage, sum_metrics, train_batch, usable,
-)  # fmt: skip
+from common import Chat, Environments, Episode, Message, Move, Reply, Sample, UserError, draw_batch
+from common import episode_metrics, evaluation_metrics, outcomes, plain_errors, result_of, score
+from common import stable_seed, succeeded, usable_groups, with_retries
+from common.model import Agent, Output, gather, load_agent, mean_attention, share, sum_metrics
+from common.run import About, Checkpoints, Count, Fraction, Mark, Positive, Run, RunArgs
+from common.run import check_loss, episode_trial, parse_args, warm_start
 
 __all__ = [
     "Args", "Target", "bounded", "build_target", "collapsed", "context", "main", "normalised",
-    "record", "token_columns", "token_loss",
+    "record", "token_columns", "token_loss", "token_weights",
 ]  # fmt: skip
 
 
@@ -93,6 +96,33 @@ class Args(RunArgs):
     warm_skill: Fraction = 0.5
 
 
+# ---- The equations: plain numbers and tensors ----------------------------------------------------
+
+Columns = dict[str, Tensor]  # by name: a loss's inputs, one value per token, or its terms
+
+
+def token_weights(weights: Sequence[Sequence[float]]) -> list[list[float]]:
+    """Divide the weight of each token of each y by their total. With all 1, that is Eq. 1's 1/T."""
+    total = sum(sum(own) for own in weights)
+    return [[weight / total for weight in own] for own in weights]
+
+
+def token_loss(logp: Tensor, entropy: Tensor, token: Columns) -> tuple[Tensor, Columns]:
+    """Eq. 1, and the entropy, which is only logged. Inputs are [n] each.
+
+    This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
+    .mean(), and use torch.where instead of an `if` on a tensor.
+    """
+    return -(token["weight"] * logp).sum(), {"entropy": (token["weight"] * entropy).sum()}
+
+
+def collapsed(lengths: Sequence[int], limit: int) -> bool:
+    """For a limit of 100: no target, a median under 100 tokens, or over 10% with 10 or fewer."""
+    if not lengths:
+        return limit > 0
+    return median(lengths) < limit or fmean(n <= limit / 10 for n in lengths) > 0.1
+
+
 # ---- The method ----------------------------------------------------------------------------------
 
 LOOK_BACK = (
@@ -106,7 +136,8 @@ SHORTCUT = (  # with --prompt direct, after a success
     "no lists, name work that you could have spared, a more direct way that is just as safe, and "
     "how to spot such a case next time. Keep the checks that matter. If you are unsure, say so."
 )
-MAX_TASK, MAX_FIELD, MAX_ATTEMPT, MAX_PATCH, MAX_FEEDBACK = 4000, 600, 24000, 2000, 3000  # chars
+# The most characters that each part of a record may have. A "field" is one part of a turn.
+LIMITS = {"task": 4000, "field": 600, "attempt": 24000, "patch": 2000, "feedback": 3000}
 STOPPED = {
     "done": "finished", "turn_limit": "out of turns", "context_limit": "out of context",
     "error": "the last action crashed the environment",
@@ -132,18 +163,21 @@ def record(episode: Episode, verdict: bool) -> str:
             "Action": turn.text[start:stop],
             "Result": "\n".join(message["content"] for message in turn.step.messages),
         }
-        lines += [f"{k}: {bounded(v.strip(), MAX_FIELD)}" for k, v in fields.items() if v.strip()]
+        for name, text in fields.items():
+            if text.strip():
+                lines.append(f"{name}: {bounded(text.strip(), LIMITS['field'])}")
     task = "\n".join(m["content"] for m in episode.start.messages if m["role"] != "system")
     last = episode.turns[-1].step
     feedback = {name.capitalize(): str(text) for name, text in last.feedback.items()}
-    parts = [bounded("\n".join(lines), MAX_ATTEMPT)]
+    parts = [bounded("\n".join(lines), LIMITS["attempt"])]
     if (patch := feedback.pop("Patch", None)) is not None:
-        parts.append(f"Patch:\n{bounded(patch.rstrip(), MAX_PATCH) or 'none'}")
+        parts.append(f"Patch:\n{bounded(patch.rstrip(), LIMITS['patch']) or 'none'}")
     if verdict:
         passed = False if episode.end == "error" else last.success
         outcome = f"Verdict: {VERDICTS[passed]}. Reward: {score(episode):.2g}."
-        parts = [f"Task: {bounded(task, MAX_TASK)}", *parts]
-        parts += [f"{name}:\n{bounded(text, MAX_FEEDBACK)}" for name, text in feedback.items()]
+        parts = [f"Task: {bounded(task, LIMITS['task'])}", *parts]
+        for name, text in feedback.items():
+            parts.append(f"{name}:\n{bounded(text, LIMITS['feedback'])}")
         parts.append(f"{outcome} Stopped: {STOPPED[str(episode.end)]}.")
     return "\n\n".join(parts)
 
@@ -173,7 +207,8 @@ def suffix(chat: Chat) -> list[int]:
 def build_target(prompt_ids: list[int], reply: Reply, chat: Chat) -> Target | None:
     """Return None if y was cut off or is empty. It is not resampled, and quality is not judged."""
     text = chat.decode(reply.ids)
-    body = re.sub(r"\A\s*((<think>)?\s*</think>)?\s*", "", text)  # real thinking is trained on
+    # Trim leading whitespace and an empty thought. A real thought stays, and is trained on.
+    body = re.sub(r"\A\s*((<think>)?\s*</think>)?\s*", "", text)
     if reply.finish == "length" or not body:
         return None
     start, stop = chat.token_span(reply.ids, (len(text) - len(body), len(text.rstrip())))
@@ -183,68 +218,9 @@ def build_target(prompt_ids: list[int], reply: Reply, chat: Chat) -> Target | No
 
 
 def normalised(targets: Sequence[Target]) -> list[Target]:
-    """Divide each weight by the batch's total. All are 1 by default, so that is Eq. 1's 1/T."""
-    total = sum(sum(target.weights) for target in targets)
-    return [replace(t, weights=[weight / total for weight in t.weights]) for t in targets]
-
-
-def token_loss(logp: Tensor, entropy: Tensor, token: Columns) -> tuple[Tensor, Columns]:
-    """Eq. 1, and the entropy, which is only logged. Inputs are [n] each.
-
-    This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
-    .mean(), and use torch.where instead of an `if` on a tensor.
-    """
-    return -(token["weight"] * logp).sum(), {"entropy": (token["weight"] * entropy).sum()}
-
-
-def collapsed(lengths: Sequence[int], limit: int) -> bool:
-    """For a limit of 100: no target, a median under 100 tokens, or over 10% with 10 or fewer."""
-    if not lengths:
-        return limit > 0
-    return median(lengths) < limit or fmean(n <= limit / 10 for n in lengths) > 0.1
-
-
-def train(
-    agent: Agent, envs: Environments, run: Run, args: Args, tasks: list[str], instruction: str
-) -> None:
-    """The training loop. In the ablation --mode frozen-writer, the frozen starting model writes the
-    retrospections, and in --mode offline it also makes the attempts."""
-    policy, frozen = agent.policy, agent.reference or agent.policy
-    optimizer = torch.optim.AdamW(
-        policy.weights().values(), args.lr, (0.9, 0.98), weight_decay=args.weight_decay, fused=True
-    )
-    for update in run.updates(args.updates, optimizer):  # restores and saves checkpoints
-        # 1. Make one attempt at each task.
-        agent.sampler.sync(frozen if args.mode == "offline" else policy)
-        played = rollout(agent, envs, args, *train_batch(tasks, update, args))
-        attempts = [episode for (episode,) in usable(played) if episode.turns]
-        run.lap("rollout")
-
-        # 2. Write K retrospections about each attempt, and keep the finished ones.
-        if args.mode == "frozen-writer":
-            agent.sampler.sync(frozen)
-        written = retrospect(attempts, agent, args, instruction)
-        if args.weighting != "uniform":  # an ablation; each rank computes its share
-            written = gather([reweighted(r, agent, args.weighting) for r in share(written)])
-        targets = [r.target for r in written if r.target]
-        run.lap("retrospection")
-
-        # 3. Take one optimizer step on Eq. 1. With no target, momentum must not move the weights.
-        metrics = episode_metrics([e for (e,) in played]) | {"loss": 0.0, "grad_norm": 0.0}
-        if targets:
-            metrics |= accumulate(targets, agent, args)
-            metrics["grad_norm"] = policy.step(optimizer, max_norm=args.max_grad_norm)
-        records = [record(episode, args.verdict) for episode in attempts]
-        metrics |= retrospection_report.save(run, update, attempts, records, written)
-        run.log(update, metrics, played)
-
-        # 4. Stop if the retrospections have collapsed in two batches in a row.
-        short = collapsed([len(target.ids) for target in targets], args.collapse_tokens)
-        if run.streak("collapsed", short and bool(attempts)) == 2:
-            run.stop(retrospection_report.COLLAPSE.format(update, args.collapse_tokens), True)
-
-
-# ---- Rollout and evaluation ----------------------------------------------------------------------
+    """The batch's targets, with weights that add up to 1."""
+    weights = token_weights([target.weights for target in targets])
+    return [replace(target, weights=own) for target, own in zip(targets, weights, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -259,12 +235,13 @@ def retrospect(
     attempts: list[Episode], agent: Agent, args: Args, instruction: str
 ) -> list[Retrospection]:
     """Sample K for each attempt, passed or failed, whose context leaves room for one."""
-    chat, contexts = agent.chat, [context(episode, args, instruction) for episode in attempts]
+    chat = agent.chat
+    contexts = [context(episode, args, instruction) for episode in attempts]
     prompts = [chat.prompt([], h) for h in contexts]
     room = args.max_context - args.max_retrospection_tokens - len(suffix(chat))
     fitting = [i for i, prompt in enumerate(prompts) if len(prompt) <= room]
     slots = [(i, k) for i in fitting for k in range(args.retrospections)]
-    replies = agent.sampler.sample(
+    replies = agent.sampler.sample(  # under torchrun, each rank samples its share
         [prompts[i] for i, _ in share(slots)],
         seeds=[stable_seed(attempts[i].seed, "retrospection", k) for i, k in share(slots)],
         temperature=args.retrospection_temperature,
@@ -277,23 +254,68 @@ def retrospect(
     ]
 
 
-@guarded_rollout  # retries an outage of the environment
-def rollout(
-    agent: Agent,
-    envs: Environments,
-    args: Args,
-    tasks: list[str],
-    seeds: list[int],
-    group_size: int = 1,
-    last_greedy: bool = False,  # for evaluation: each group's last episode has temperature 0
-) -> list[list[Episode]]:
-    """Play `group_size` episodes of each task in parallel, one turn at a time."""
-    # A group shares one environment seed, so its episodes differ only in the sampled tokens.
-    slots = share([(i, member) for i in range(len(tasks)) for member in range(group_size)])
-    episodes = envs.start([tasks[i] for i, _ in slots], [seeds[i] for i, _ in slots])
+@dataclass(frozen=True)
+class Plan:
+    """What is fixed before the first update, and kept for a resume."""
+
+    instruction: str  # the system message of h
+    zone: list[str] | None  # the tasks that --screen kept
+
+
+def train(
+    agent: Agent, envs: Environments, saver: Checkpoints, run: Run, args: Args, plan: Plan
+) -> None:
+    """The training loop. In the ablation --mode frozen-writer, the frozen starting model writes the
+    retrospections, and in --mode offline it also makes the attempts."""
+    policy = agent.policy
+    frozen = agent.reference or policy
+    tasks = [args.task] if args.task else plan.zone or envs.tasks("train")
+    optimizer = torch.optim.AdamW(
+        policy.weights().values(), args.lr, (0.9, 0.98), weight_decay=args.weight_decay, fused=True
+    )
+    for update in saver.updates(args.updates, optimizer):  # restores and saves checkpoints
+        # 1. Make one attempt at each task.
+        agent.sampler.sync(frozen if args.mode == "offline" else policy)
+        episodes = rollout(agent, envs, args, new_batch(tasks, update, args))
+        attempts = [episode for episode in episodes if episode.turns and episode.end != "outage"]
+        run.lap("rollout")
+
+        # 2. Write K retrospections about each attempt, and keep the finished ones.
+        if args.mode == "frozen-writer":
+            agent.sampler.sync(frozen)
+        written = retrospect(attempts, agent, args, plan.instruction)
+        if args.weighting != "uniform":  # an ablation; each rank computes its share
+            written = gather([reweighted(r, agent, args.weighting) for r in share(written)])
+        targets = [r.target for r in written if r.target]
+        run.lap("retrospection")
+
+        # 3. Take one optimizer step on Eq. 1. With no target, momentum must not move the weights.
+        metrics = episode_metrics(episodes) | {"loss": 0.0, "grad_norm": 0.0}
+        if targets:
+            metrics |= accumulate(targets, agent, args)  # backpropagates token_loss
+            metrics["grad_norm"] = policy.step(optimizer, max_norm=args.max_grad_norm)
+        metrics |= retrospection_metrics(attempts, written, args)
+        log_retrospections(run, update, attempts, written, args)
+        run.log(update, metrics, episodes)
+        if attempts:  # with none, the environment is at fault
+            advise(run, metrics)
+
+        # 4. Stop if the retrospections have collapsed in two batches in a row.
+        short = collapsed([len(target.ids) for target in targets], args.collapse_tokens)
+        if run.streak("collapsed", short and bool(attempts)) == 2:
+            run.stop(COLLAPSE.format(update, args.collapse_tokens), collapsed=True)
+
+
+# ---- Rollout and evaluation ----------------------------------------------------------------------
+
+
+@with_retries  # plays an episode again if the environment was down
+def rollout(agent: Agent, envs: Environments, args: Args, planned: list[Episode]) -> list[Episode]:
+    """Play the episodes in parallel, one turn at a time."""
+    episodes = envs.reset(share(planned))
     for t in range(args.max_turns):
-        active, prompts, reply_seeds, temperatures = [], [], [], []
-        for episode, (_, member) in zip(episodes, slots, strict=True):
+        active, prompts, seeds, temperatures = [], [], [], []
+        for episode in episodes:
             if episode.end is not None:
                 continue
             prompt = agent.chat.prompt(episode.history(), episode.unseen)  # + the new observation
@@ -302,47 +324,65 @@ def rollout(
                 continue
             active.append(episode)
             prompts.append(prompt)
-            reply_seeds.append(stable_seed(episode.seed, member, t))
-            temperatures.append(0 if last_greedy and member == group_size - 1 else args.temperature)
+            seeds.append(stable_seed(episode.seed, episode.extra.get("member", 0), t))
+            temperatures.append(0 if episode.extra.get("greedy") else args.temperature)
         replies = agent.sampler.sample(
-            prompts, seeds=reply_seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
+            prompts, seeds=seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
         )
         turns = zip(active, prompts, replies, strict=True)
         envs.step([Move(e, agent.chat.reply_text(r.ids), prompt, r) for e, prompt, r in turns])
     agent.sampler.release()
-    episodes = gather(envs.finish(episodes))  # under torchrun, each rank has played its share
-    return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
+    return gather(envs.finish(episodes))  # under torchrun, each rank has played its share
+
+
+def new_batch(tasks: list[str], update: int, args: Args) -> list[Episode]:
+    drawn = draw_batch(tasks, update, args.tasks_per_update, args.seed)
+    return [
+        Episode(task=task, seed=stable_seed(args.seed, "train", update, i))
+        for i, task in enumerate(drawn)
+    ]
 
 
 def learning_zone(agent: Agent, envs: Environments, run: Run, args: Args) -> list[str]:
     """The tasks that the starting model sometimes solves. The paper's GRPO baseline needs those."""
-
-    def screen(tasks: list[str]) -> list[str]:
-        seeds = [stable_seed(args.seed, "screen", task) for task in tasks]
-        groups = usable(rollout(agent, envs, args, tasks, seeds, group_size=args.screen))
-        return [group[0].task for group in groups if len(set(outcomes(group))) > 1]
-
+    pool = envs.tasks("train")
+    size = max(args.episodes_at_once // args.screen, 1)
     zone: list[str] = []
-    pool, size = envs.tasks("train"), max(args.episodes_at_once // args.screen, 1)
     for start in tqdm(range(0, len(pool), size), "screening", leave=False):
-        some = pool[start : start + size]
-        zone += storage.once(run, list[str], partial(screen, some), "screen", some)
+        tasks = pool[start : start + size]
+        key = ("screen", tasks)
+        if not run.has(key):  # a resume does not play a batch again
+            planned = [
+                Episode(task=task, seed=stable_seed(args.seed, "screen", task), extra={"member": m})
+                for task in tasks
+                for m in range(args.screen)
+            ]
+            groups = usable_groups(rollout(agent, envs, args, planned))
+            run.put(key, [group[0].task for group in groups if len(set(outcomes(group))) > 1])
+        zone += run.get(key, list[str])
         if len(zone) >= args.zone_tasks:
             break
     if not zone:
         raise UserError(f"no task had both outcomes in {args.screen} attempts. Try --screen 0.")
-    print(f"Screening kept {len(zone[: args.zone_tasks])} of {start + len(some)} tasks.")
+    print(f"Screening kept {len(zone[: args.zone_tasks])} of {start + len(tasks)} tasks.")
     return zone[: args.zone_tasks]
 
 
 def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, Any], list[Episode]]:
     """Play each held-out task sampled, and greedily: less randomness alone is no gain there."""
-    held_out = [task for task in envs.tasks(args.eval_split) if task != args.task]
-    pairs = []
-    for tasks, seeds in eval_batches(held_out, max(args.episodes_at_once // 2, 1), args):
-        # Played as a group, the two episodes share their tokens until their replies differ.
-        pairs += rollout(agent, envs, args.for_evaluation(), tasks, seeds, 2, last_greedy=True)
-    sampled, greedy = [first for first, _ in pairs], [last for _, last in pairs]
+    agent.sampler.sync(agent.policy)
+    tasks = [task for task in envs.tasks(args.eval_split) if task != args.task]
+    # Played side by side, a task's two episodes share their tokens until their replies differ.
+    planned = [
+        Episode(task=task, seed=stable_seed(args.seed, "evaluation", task), extra={"greedy": g})
+        for task in tasks[: args.eval_tasks]
+        for g in (False, True)
+    ]
+    size = 2 * max(args.episodes_at_once // 2, 1)
+    played = []
+    for start in tqdm(range(0, len(planned), size), "evaluation", leave=False):
+        played += rollout(agent, envs, args.for_evaluation(), planned[start : start + size])
+    sampled, greedy = played[::2], played[1::2]
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
 
@@ -405,17 +445,18 @@ def token_columns(targets: Sequence[Target], device: Any) -> Columns:
 
 def accumulate(targets: Sequence[Target], agent: Agent, args: Args) -> dict[str, float]:
     """Add the gradient of L to the policy's, over micro-batches, and return the metrics."""
-    rows, gaps, policy = [], [], agent.policy
+    policy = agent.policy
+    rows, gaps = [], []
     for batch in policy.batches(normalised(targets), max_tokens=args.micro_batch_tokens):
         output = policy(batch)  # h is computed once for its K retrospections, and gets gradient
         if args.mode == "online":  # otherwise the sampler is meant to differ from the policy
-            gaps += retrospection_report.sampler_gaps(batch, output, args.retrospection_temperature)
+            gaps += sampler_gaps(batch, output, args.retrospection_temperature)
         rows.append(fused_backward(token_loss, output, token_columns(batch, policy.device))[1])
     gaps = gather(gaps)
     return sum_metrics(rows) | ({"logprob_gap": fmean(gaps)} if gaps else {})
 
 
-# ---- Token weighting: an ablation, not needed to understand ROFT ---------------------------------
+# ---- Appendix: token weighting, an ablation ------------------------------------------------------
 
 # Eq. 6: token i gets a weight a_i, and L = -sum a_i log pi(y_i) / sum a_i.
 
@@ -428,15 +469,18 @@ KINDS = {
 
 def label_weights(target: Target, agent: Agent, kind: str) -> list[float]:
     """2 for the tokens of each sentence that the starting model labels as `kind`, and else 1."""
-    chat, frozen = agent.chat, agent.reference or agent.policy
-    text, weights = chat.decode(target.ids[: -len(suffix(chat))]), [1.0] * len(target.ids)
+    chat = agent.chat
+    frozen = agent.reference or agent.policy
+    text = chat.decode(target.ids[: -len(suffix(chat))])
     sentences = list(re.finditer(r"\S.*?(?:[.!?](?=\s)|$)", text, re.MULTILINE))
-    answers, words = [], [chat.encode(word)[:1] for word in ("Yes", "No")]
+    words = [chat.encode(word)[:1] for word in ("Yes", "No")]
+    answers = []
     for sentence in sentences:
         question = LABEL.format(text=text, sentence=sentence[0], kind=KINDS[kind])
         prompt = chat.prompt([], [{"role": "user", "content": question}])
         answers += [Target(prompt_ids=prompt, ids=word, weights=[1.0]) for word in words]
     logp = logprobs(frozen(answers), token_columns(answers, frozen.device)).view(-1, 2).tolist()
+    weights = [1.0] * len(target.ids)
     for sentence, (yes, no) in zip(sentences, logp, strict=True):
         if yes > no:
             first, stop = chat.token_span(target.ids, sentence.span())
@@ -446,7 +490,8 @@ def label_weights(target: Target, agent: Agent, kind: str) -> list[float]:
 
 def attention_weights(target: Target, agent: Agent, system: Message) -> list[float]:
     """1 + m, where m is the starting model's mean attention on h's user message."""
-    h, y_length = target.prompt_ids, len(target.ids) - len(suffix(agent.chat))
+    h = target.prompt_ids
+    y_length = len(target.ids) - len(suffix(agent.chat))
     # The record's tokens are those in which h differs from a prompt with an empty user message.
     empty = agent.chat.prompt([], [system, {"role": "user", "content": ""}])
     before, after = len(commonprefix([h, empty])), len(commonprefix([h[::-1], empty[::-1]]))
@@ -463,6 +508,155 @@ def reweighted(r: Retrospection, agent: Agent, weighting: str) -> Retrospection:
     else:
         weights = label_weights(r.target, agent, weighting)
     return replace(r, target=replace(r.target, weights=weights))
+
+
+# ---- Appendix: checks of the input, before a model loads -----------------------------------------
+
+MAX_CHARACTERS = 100_000  # of a --prompt file
+
+
+def check_flags(args: Args) -> None:
+    if args.prompt == "direct" and not args.verdict:
+        raise UserError("--prompt direct chooses its instruction by the verdict: drop --no-verdict")
+    if args.screen == 1:
+        raise UserError("--screen 1 cannot see two outcomes: give 2 or more, or 0 for no screening")
+    if args.max_retrospection_tokens >= args.max_context:
+        raise UserError("--max-retrospection-tokens leaves no room for a record in --max-context")
+
+
+def check_task(args: Args, envs: Environments) -> None:
+    held_out = envs.tasks(args.eval_split)
+    if args.task and not any(args.task in tasks for tasks in envs.splits.values()):
+        raise UserError(f"--task {args.task} is unknown. Ids look like {held_out[0]}.")
+    if set(held_out) == {args.task}:
+        raise UserError(f"--task {args.task} is trained on, and no other task is left to evaluate")
+
+
+def read_instruction(prompt: str) -> str:
+    """Return the text of the file that `--prompt` names, if it names one."""
+    if prompt in ("default", "direct"):
+        return LOOK_BACK
+    try:
+        with Path(prompt).expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except (OSError, ValueError) as error:
+        raise UserError(f"--prompt takes default, direct or a UTF-8 text file ({error})") from error
+    if not text.strip() or len(text) > MAX_CHARACTERS:
+        raise UserError(f"--prompt: {prompt} is empty, or has over {MAX_CHARACTERS:,} characters")
+    return text.strip()
+
+
+# ---- Appendix: what a run logs -------------------------------------------------------------------
+
+FILE = "retrospections.jsonl"
+COLLAPSE = (
+    "Stopped after update {}: in two batches in a row, retrospections were too short for "
+    "--collapse-tokens {}, or none was kept."
+)
+CHECKED_TOKENS = 8  # of each target, against the sampler
+
+
+def is_prose(text: str) -> bool:
+    """A rough test, only logged: five words or more, mostly plain ones, and a sentence's end."""
+    words = text.split()
+    plain = [bool(re.fullmatch(r"\W{0,2}[^\W\d_]+(['-][^\W\d_]+)*\W{0,3}", w)) for w in words]
+    return len(words) >= 5 and fmean(plain) >= 0.75 and bool(re.search(r"[.!?](\s|$)", text))
+
+
+def retrospection_metrics(
+    attempts: list[Episode], written: list[Retrospection], args: Args
+) -> dict[str, float]:
+    lengths = [len(r.target.ids) for r in written if r.target]
+    return {
+        "target_tokens": sum(lengths),
+        "median_tokens": median(lengths or [0]),
+        "rejected_rate": 1 - len(lengths) / max(len(attempts) * args.retrospections, 1),
+        "prose_rate": fmean([is_prose(r.text) for r in written] or [0]),
+    }
+
+
+def log_retrospections(
+    run: Run, update: int, attempts: list[Episode], written: list[Retrospection], args: Args
+) -> None:
+    """Append each attempt to retrospections.jsonl, and keep the first few for the report."""
+    rows, marks = [], []
+    for i, episode in enumerate(attempts):
+        own = [r for r in written if r.attempt == i]
+        texts = [{"text": r.text, "kept": r.target is not None} for r in own]
+        row = {"update": update, "task": episode.task, "success": succeeded(episode)}
+        rows.append(row | {"record": record(episode, args.verdict), "retrospections": texts})
+        for t, turn in enumerate(episode.turns):
+            marks.append(Mark(episode=i, turn=t, kind="context", text=turn.text, numbers={}))
+        for r in own:
+            mark = partial(Mark, episode=i, turn=len(episode.turns) - 1, text=r.text)
+            if r.target:
+                numbers = {"tokens": len(r.target.ids), "mean weight": fmean(r.target.weights)}
+                marks.append(mark(kind="retrospection", numbers=numbers))
+            else:
+                marks.append(mark(kind="context", numbers={}, note="rejected: cut off or empty"))
+    run.append(FILE, rows)
+    run.show(update, attempts[:8], marks)
+
+
+@torch.no_grad()
+def sampler_gaps(targets: Sequence[Target], output: Output, temperature: float) -> list[float]:
+    """Return how far the sampler's log-probs are from the trainer's, on each target's start."""
+    rows: list[int] = []
+    old: list[float] = []
+    ids = [i for target in targets for i in target.ids]
+    first = 0
+    for target in targets:
+        old += target.old_logprobs[:CHECKED_TOKENS]
+        rows += range(first, first + len(target.old_logprobs[:CHECKED_TOKENS]))
+        first += len(target.ids)
+    ours = []
+    for start in range(0, len(rows), 128):  # so that few logits exist at once
+        some = rows[start : start + 128]
+        logits = output._replace(hidden=output.hidden[some]).logits() / temperature
+        ours += logits.log_softmax(dim=-1)[range(len(some)), [ids[row] for row in some]].tolist()
+    return [abs(a - b) for a, b in zip(ours, old, strict=True)]
+
+
+def advise(run: Run, metrics: dict[str, float]) -> None:
+    if metrics["rejected_rate"] > 0.5:
+        run.warn(
+            "Over half of a batch's retrospections were rejected (rejected_rate). Raise "
+            "--max-retrospection-tokens, and --max-context if it has no room for them."
+        )
+    if metrics["prose_rate"] < 0.5:
+        run.warn(
+            f"Under half of a batch's retrospections are prose (prose_rate): read them in {FILE}. "
+            "If they are actions, try less --warm-start or a larger --model."
+        )
+
+
+# The run folder stores this text, and the report is drawn from that folder alone.
+ABOUT = About(
+    title="ROFT",
+    benchmarks=["swe"],
+    not_in_paper="episodes_at_once",
+    departures={  # Each key is a condition, as in PRESETS.
+        "": "Prompts are in our own words, and no attempt is stale: sampling waits for updates.",
+        "swe built-in": "The tasks are generated, and are not the benchmarks'.",
+        "swe": "The agent has no shell.",
+        "swe --data": "The paper trains on 767 tasks of SWE-rebench, and tests on SWE-bench "
+        "Verified and Pro.",
+        "--weighting=evidence": "The starting model labels sentences, where a "
+        "larger one labels spans.",
+        "--weighting=correction": "The starting model labels sentences, where a "
+        "larger one labels spans.",
+    },
+    legend={"retrospection": "the model's own explanation of the attempt, and all that is trained"},
+    captions={
+        "loss": "The negative log-prob of the model's own retrospections, per token. It should "
+        "fall slowly. A fall towards 0 means that they have become repetitive.",
+        "median_tokens": "A retrospection's median length. It should hold. A fall is a collapse.",
+        "prose_rate": "The share of retrospections that look like sentences. It should stay high.",
+        "rejected_rate": "The share that were cut off or empty. It should stay low.",
+        "target_tokens": "Trained tokens in the batch. It should be steady.",
+    },
+    logs=[FILE],
+)
 
 
 # ---- Presets and main ----------------------------------------------------------------------------
@@ -497,32 +691,33 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 @plain_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    args = resolve_hardware(parse_args(Args, PRESETS, argv))
-    retrospection_inputs.check_flags(args)
+    args = parse_args(Args, PRESETS, argv)
+    check_flags(args)
     check_loss(token_loss, token_columns([], "cpu"), args.compile)
-    run = Run(args, "ROFT", retrospection_report.REPORT)
-    with run, Environments.from_args(args) as envs:
-        saved = storage.kept(run)  # on a resume: the instruction, and what screening found
-        if saved:
-            instruction = saved[0]["instruction"]
-        else:
-            instruction = retrospection_inputs.read_instruction(args.prompt, default=LOOK_BACK)
-        retrospection_inputs.check_task(args, envs)
+    with Run(args, ABOUT, PRESETS) as run, Environments.from_args(args) as envs:
+        has_plan = run.has(("plan",))  # then a resume no longer needs the --prompt file
+        instruction = "" if has_plan else read_instruction(args.prompt)
+        check_task(args, envs)
+        run.begin(envs, uses_train_split=not args.task)
         # The warm start is SFT on actions, mixed with the model's own prose so that it keeps that.
-        words = [LOOK_BACK, SHORTCUT, args.cue]  # for the tiny model's tokenizer
-        run.warm_start(envs, plays=not args.task, vocabulary=words, rehearsal=small_talk)
+        start = warm_start(run, envs, vocabulary=[LOOK_BACK, SHORTCUT, args.cue], rehearse=True)
         ablation = args.mode != "online" or args.weighting != "uniform"  # needs a frozen copy
-        agent = run.load_agent(reference=ablation)
-        run.evaluate("before", partial(evaluate, agent, envs, args))
-        if not args.eval_only:
-            if not saved:
-                screens = args.screen and not args.task
-                zone = learning_zone(agent, envs, run, args) if screens else None
-                storage.keep(run, saved := [{"instruction": instruction, "zone": zone}])
-            tasks = [args.task] if args.task else saved[0]["zone"] or envs.tasks("train")
-            run.keep_best(partial(rollout, agent, envs, args))  # to roll back to after a collapse
-            train(agent, envs, run, args, tasks, instruction)
-            run.conclude(partial(evaluate, agent, envs, args))  # saves model/, and evaluates it
+        agent = load_agent(start, args, envs, reference=ablation)
+        with Checkpoints(run, agent) as saver:
+            if not run.has_evaluation("before"):
+                run.log_evaluation("before", *evaluate(agent, envs, args))
+            if not args.eval_only:
+                if not has_plan:
+                    screens = args.screen and not args.task
+                    zone = learning_zone(agent, envs, run, args) if screens else None
+                    run.put(("plan",), Plan(instruction, zone))
+                saver.keep_best(episode_trial(rollout, agent, envs, args))
+                train(agent, envs, saver, run, args, run.get(("plan",), Plan))
+                if saver.has_collapsed():
+                    run.log_evaluation("last", *evaluate(agent, envs, args))
+                    saver.roll_back()
+                saver.save_model("model")
+                run.log_evaluation("after", *evaluate(agent, envs, args))
         run.finish()
 
 

@@ -14,10 +14,10 @@ operator j has the weight w_j = b / (operators of its kind), negated for Invalid
     O_tj = operator j's verdict on (s_t, a_t, s_t+1), 0 or 1             transitions, judge
     rF_t = sum_j w_j O_tj                              Foundational      foundational
     rB_t = sum_j w_j [j's first hit, w_j > 0]          Breakthrough      breakthrough
-    r_t  = (1 - lambda) rF_t + lambda rB_t + [t is last] Y               episode_credit
+    r_t  = (1 - lambda) rF_t + lambda rB_t + [t is last] Y               rollout_credit
     G_t  = r_t + gamma G_t+1                                             returns
     A_t  = z(Y over the task's rollouts) + z(G over its steps with t's context)
-         = A_E + A_S                                                     assign_credit
+         = A_E + A_S                                                     with_advantages
     L    = mean over action tokens of -min(rho A, clip(rho) A) + c_kl KL - c_ent entropy
                                                                          build_targets, token_loss
 
@@ -36,36 +36,43 @@ Differences from the paper (docs/trca.md has the full list):
     python trca.py --env webshop --model tiny      # a few minutes, offline
     python trca.py --env webshop --advantage grpo  # the GRPO baseline, from the same start
 
+Read down to the end of `train` to know the method. The section "The equations" needs only torch
+and numpy, so it can be pasted into any training loop.
+
 Shapes: N trained tokens in a micro-batch, n in a chunk, d hidden size, V vocabulary size.
 """
 
 import math
 import re
+import runpy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from difflib import get_close_matches
+from functools import lru_cache, partial
 from itertools import chain
+from pathlib import Path
 from pprint import pformat
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from common import (
-    Agent, Chat, Columns, Count, Environments, Episode, Fraction, Move, Output, Positive, Run,
-    RunArgs, Sample, Step, Turn, check_loss, credit_report, eval_batches, evaluation_metrics,
-    gather, group_metrics, guarded_rollout, history, mentions, outcomes, parse_args, plain_errors,
-    resolve_hardware, result_of, rubric_files, share, stable_seed, step_metrics, succeeded,
-    token_sums, train_batch, update_metrics, usable, words,
-)  # fmt: skip
+from common import Chat, Environments, Episode, Message, Move, Sample, Step, Turn, UserError
+from common import draw_batch, evaluation_metrics, group_metrics, outcomes, plain_errors, probe
+from common import result_of, stable_seed, succeeded, usable_groups, with_retries
+from common.model import Agent, Output, gather, load_agent, share, sum_metrics
+from common.run import About, Checkpoints, Count, Fraction, Mark, Positive, Run, RunArgs
+from common.run import check_loss, episode_trial, parse_args, warm_start
 
 __all__ = [
     "GENERIC", "RUBRICS", "Args", "Credit", "Facts", "Rubric", "Target", "Transition",
     "assign_credit", "breakthrough", "build_targets", "foundational", "group_advantages", "judge",
     "main", "returns", "rises", "step_advantages", "succeeded", "token_columns", "token_loss",
-    "transitions",
+    "transitions", "turn_advantages",
 ]  # fmt: skip
 
 
@@ -96,6 +103,148 @@ class Args(RunArgs):
     max_grad_norm: Positive = 1.0  # gradient clipping threshold
     model: str = "Qwen/Qwen2.5-7B-Instruct"
     warm_skill: Fraction = 0.2
+
+
+# ---- The equations: plain numbers and tensors ----------------------------------------------------
+
+Columns = dict[str, Tensor]  # by name: a loss's inputs, one value per token, or its terms
+Hits = Sequence[list[str]]  # for each step of a rollout, the names of the operators with O_tj = 1
+Weights = dict[str, float]  # w_j, by the operator's name
+
+
+def foundational(hits: Hits, weights: Weights) -> np.ndarray:
+    """rF_t for each step: how good is it in itself? Every hit counts, every time."""
+    return np.array([math.fsum(weights[name] for name in step) for step in hits])
+
+
+def coverage(hits: Hits, weights: Weights) -> list[frozenset[str]]:
+    """C_0 .. C_T: the Evidence and Execution operators that have hit so far. C_0 is empty."""
+    covered = [frozenset[str]()]
+    for step in hits:
+        covered.append(covered[-1] | {name for name in step if weights[name] > 0})
+    return covered
+
+
+def breakthrough(hits: Hits, weights: Weights) -> np.ndarray:
+    """rB_t is the growth of the coverage's total weight, so an operator pays once per episode."""
+    return np.diff([math.fsum(weights[name] for name in c) for c in coverage(hits, weights)])
+
+
+def returns(rewards: np.ndarray, outcome: float, gamma: float) -> list[float]:
+    """G_t, with Y added to the last reward. [0.2, 0] and Y = 1 give [0.2 + gamma, 1]."""
+    discounted = []
+    future = float(outcome)
+    for reward in reversed(rewards):
+        discounted.append(reward + future)
+        future = gamma * discounted[-1]
+    return discounted[::-1]
+
+
+def group_advantages(rewards: Sequence[float]) -> np.ndarray:
+    """A_i = (R_i - mean R) / std R over one task's rollouts. [1, 0, 0, 1] gives [1, -1, -1, 1]."""
+    centered = np.asarray(rewards, dtype=np.float64) - np.mean(rewards, dtype=np.float64)
+    if centered.std() < 1e-8:  # all rewards are equal
+        return np.zeros_like(centered)
+    return centered / centered.std()
+
+
+def step_advantages(values: Sequence[float], keys: Sequence[Hashable]) -> np.ndarray:
+    """A_S: each value's z-score among those with the same key. One that is alone gets 0."""
+    members = defaultdict(list)
+    for i, key in enumerate(keys):
+        members[key].append(i)
+    advantages = np.zeros(len(values))
+    for peers in members.values():
+        advantages[peers] = group_advantages([values[i] for i in peers])
+    return advantages
+
+
+@dataclass(frozen=True)
+class Credit:
+    """The method's numbers for one step."""
+
+    hits: list[str]  # the operators with O_tj = 1
+    foundational: float  # rF
+    breakthrough: float  # rB
+    discounted: float  # G
+    context: Hashable  # a task's steps with the same context are compared
+    episode_advantage: float = 0.0  # A_E
+    step_advantage: float = 0.0  # A_S
+
+    @property
+    def advantage(self) -> float:
+        return self.episode_advantage + self.step_advantage
+
+
+def rollout_credit(
+    hits: Hits, states: Sequence[Hashable], outcome: float, weights: Weights, args: "Args"
+) -> list[Credit]:
+    """Each step's rewards, return and context. `states` has what is compared of each s_t."""
+    r_f, r_b = foundational(hits, weights), breakthrough(hits, weights)
+    if args.advantage == "trca":
+        rewards = (1 - args.rubric_lambda) * r_f + args.rubric_lambda * r_b
+        # Group steps by state and by coverage: one with less coverage has more rB still to earn.
+        contexts: list[Hashable] = list(zip(states, coverage(hits, weights)[:-1], strict=True))
+    else:  # the baselines use only the outcome
+        rewards = np.zeros(len(hits))
+        contexts = list(states)
+    discounted = returns(rewards, outcome, args.gamma)
+    return [Credit(*row) for row in zip(hits, r_f, r_b, discounted, contexts, strict=True)]
+
+
+def with_advantages(
+    credits: list[list[Credit]], ys: Sequence[float], args: "Args"
+) -> list[list[Credit]]:
+    """Add A_E and A_S to one task's rollouts. A_S compares across rollouts and turns."""
+    steps = [step for own in credits for step in own]
+    a_e = group_advantages(ys)
+    a_s = step_advantages([step.discounted for step in steps], [step.context for step in steps])
+    each_a_s = iter(np.zeros_like(a_s) if args.advantage == "grpo" else a_s)
+    return [
+        [replace(step, episode_advantage=a_e[i], step_advantage=next(each_a_s)) for step in own]
+        for i, own in enumerate(credits)
+    ]
+
+
+def turn_advantages(
+    hits: Sequence[Hits],
+    contexts: Sequence[Sequence[Hashable]],  # a text or a number for each s_t; equal ones compare
+    rewards: Sequence[float],  # each rollout's final reward
+    weights: Weights,
+    args: "Args",
+) -> list[list[float]]:
+    """All of the above in one call, for another trainer: A_t of one task, by rollout and turn."""
+    if any(isinstance(state, Tensor) for states in contexts for state in states):
+        raise TypeError("equal tensors are not equal keys: give contexts as texts or numbers")
+    ys = [float(reward) for reward in rewards]
+    if not set(ys) <= {0, 1}:  # with no pass or fail, Y is scaled to 0..1 within the group
+        ys = [(y - min(ys)) / (max(ys) - min(ys) or 1) for y in ys]
+    rollouts = zip(hits, contexts, ys, strict=True)
+    credits = [rollout_credit(own, states, y, weights, args) for own, states, y in rollouts]
+    return [[float(step.advantage) for step in own] for own in with_advantages(credits, ys, args)]
+
+
+def token_loss(
+    logp: Tensor, entropy: Tensor, token: Columns, args: "Args"
+) -> tuple[Tensor, Columns]:
+    """L and its terms. Inputs are [n] each.
+
+    This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
+    .mean(), and use torch.where instead of an `if` on a tensor.
+    """
+    # Clamping at 20 keeps exp finite: infinity times a zero advantage would be NaN.
+    rho = (logp - token["old_logp"]).clamp(max=20).exp()
+    clipped = rho.clamp(1 - args.clip, 1 + args.clip_high)
+    surrogate = torch.minimum(rho * token["advantage"], clipped * token["advantage"])
+    log_ratio = (token["ref_logp"] - logp).clamp(max=20)
+    kl = (log_ratio.exp() - log_ratio - 1).clamp(max=10)  # estimates KL(pi || pi_ref): k3, >= 0
+    terms = {
+        "policy_loss": -(token["weight"] * surrogate).sum(),
+        "kl": (token["weight"] * kl).sum(),
+        "entropy": (token["weight"] * entropy).sum(),
+    }
+    loss = terms["policy_loss"] + args.kl_coef * terms["kl"] - args.entropy_coef * terms["entropy"]
+    return loss, terms
 
 
 # ---- The method ----------------------------------------------------------------------------------
@@ -133,7 +282,7 @@ Operator = Callable[[Transition], Any]  # it "hits" if the result is truthy
 
 @dataclass(frozen=True, kw_only=True)
 class Rubric:
-    """An environment's operators, by name. WEBSHOP, below `train`, is an example."""
+    """An environment's operators, by name. WEBSHOP, in the appendix, is an example."""
 
     evidence: dict[str, Operator]
     execution: dict[str, Operator]
@@ -145,7 +294,7 @@ class Rubric:
     def operators(self) -> dict[str, Operator]:
         return self.evidence | self.execution | self.invalidity
 
-    def weights(self) -> dict[str, float]:
+    def weights(self) -> Weights:
         signed = (self.evidence, 1), (self.execution, 1), (self.invalidity, -1)
         return {name: sign * self.budget / len(kind) for kind, sign in signed for name in kind}
 
@@ -185,86 +334,19 @@ def judge(rubric: Rubric, t: Transition) -> list[str]:
     return [name for name, operator in rubric.operators().items() if verdict(operator, t)]
 
 
-def foundational(hits: Sequence[list[str]], weights: dict[str, float]) -> np.ndarray:
-    """rF_t for each step: how good is it in itself? Every hit counts, every time."""
-    return np.array([math.fsum(weights[name] for name in step) for step in hits])
-
-
-def coverage(hits: Sequence[list[str]], weights: dict[str, float]) -> list[frozenset[str]]:
-    """C_0 .. C_T: the Evidence and Execution operators that have hit so far. C_0 is empty."""
-    covered = [frozenset[str]()]
-    for step in hits:
-        covered.append(covered[-1] | {name for name in step if weights[name] > 0})
-    return covered
-
-
-def breakthrough(hits: Sequence[list[str]], weights: dict[str, float]) -> np.ndarray:
-    """rB_t is the growth of the coverage's total weight, so an operator pays once per episode."""
-    return np.diff([math.fsum(weights[name] for name in c) for c in coverage(hits, weights)])
-
-
-def returns(rewards: np.ndarray, outcome: float, gamma: float) -> list[float]:
-    """G_t, with Y added to the last reward. [0.2, 0] and Y = 1 give [0.2 + gamma, 1]."""
-    discounted, future = [], float(outcome)
-    for reward in reversed(rewards):
-        discounted.append(reward + future)
-        future = gamma * discounted[-1]
-    return discounted[::-1]
-
-
-def group_advantages(rewards: Sequence[float]) -> np.ndarray:
-    """A_i = (R_i - mean R) / std R over one task's rollouts. [1, 0, 0, 1] gives [1, -1, -1, 1]."""
-    centered = np.asarray(rewards, dtype=np.float64) - np.mean(rewards, dtype=np.float64)
-    if centered.std() < 1e-8:  # all rewards are equal
-        return np.zeros_like(centered)
-    return centered / centered.std()
-
-
-def step_advantages(values: Sequence[float], keys: Sequence[Hashable]) -> np.ndarray:
-    """A_S: each value's z-score among those with the same key. One that is alone gets 0."""
-    members, advantages = defaultdict(list), np.zeros(len(values))
-    for i, key in enumerate(keys):
-        members[key].append(i)
-    for peers in members.values():
-        advantages[peers] = group_advantages([values[i] for i in peers])
-    return advantages
-
-
-@dataclass(frozen=True)
-class Credit:
-    """The method's numbers for one step."""
-
-    hits: list[str]  # the operators with O_tj = 1
-    foundational: float  # rF
-    breakthrough: float  # rB
-    discounted: float  # G
-    context: Hashable  # a task's steps with the same context are compared
-    episode_advantage: float = 0.0  # A_E
-    step_advantage: float = 0.0  # A_S
-
-    @property
-    def advantage(self) -> float:
-        return self.episode_advantage + self.step_advantage
-
-
 def episode_credit(episode: Episode, outcome: float, rubric: Rubric, args: Args) -> list[Credit]:
-    """Each step's rewards, return and context."""
-    steps, weights = transitions(episode, rubric.facts), rubric.weights()
+    """Judge each step of an episode, and compute its rewards, return and context."""
+    steps = transitions(episode, rubric.facts)
     hits = [judge(rubric, t) for t in steps]
-    r_f, r_b = foundational(hits, weights), breakthrough(hits, weights)
-    if args.advantage == "trca":
-        rewards = (1 - args.rubric_lambda) * r_f + args.rubric_lambda * r_b
-        # Group steps by state and by coverage: one with less coverage has more rB still to earn.
+    if args.advantage == "trca":  # pformat makes one text of any facts, also of dicts and lists
         states = [pformat([t.before.given.get(name) for name in rubric.context]) for t in steps]
-        contexts: list[Hashable] = list(zip(states, coverage(hits, weights)[:-1], strict=True))
-    else:  # the GiGPO baseline uses only the outcome, and groups steps by their observation
-        rewards, contexts = np.zeros(len(steps)), [t.before.observation for t in steps]
-    discounted = returns(rewards, outcome, args.gamma)
-    return [Credit(*row) for row in zip(hits, r_f, r_b, discounted, contexts, strict=True)]
+    else:  # the GiGPO baseline groups steps by their observation
+        states = [t.before.observation for t in steps]
+    return rollout_credit(hits, states, outcome, rubric.weights(), args)
 
 
 def assign_credit(group: list[Episode], rubric: Rubric, args: Args) -> list[list[Credit]]:
-    """A_E and A_S for one task, by episode and turn. A_S compares across rollouts and turns."""
+    """The credit of one task's steps, by episode and turn."""
     ys = outcomes(group)  # Y is 1 for a success, and otherwise 0
     credits = [episode_credit(e, y, rubric, args) for e, y in zip(group, ys, strict=True)]
     # An episode that crashes the environment escapes later penalties. So that this does not pay,
@@ -273,15 +355,7 @@ def assign_credit(group: list[Episode], rubric: Rubric, args: Args) -> list[list
     others = [step.discounted for i, own in enumerate(credits) if i not in crashed for step in own]
     for i in crashed:
         credits[i] = [replace(s, discounted=min([s.discounted, *others])) for s in credits[i]]
-
-    steps = [step for own in credits for step in own]
-    a_e = group_advantages(ys)
-    a_s = step_advantages([step.discounted for step in steps], [step.context for step in steps])
-    each_a_s = iter(np.zeros_like(a_s) if args.advantage == "grpo" else a_s)
-    return [
-        [replace(step, episode_advantage=a_e[i], step_advantage=next(each_a_s)) for step in own]
-        for i, own in enumerate(credits)
-    ]
+    return with_advantages(credits, ys, args)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -329,36 +403,17 @@ def minibatch_targets(groups: list[list[Target]]) -> list[Target]:
     return [replace(target, weight=1 / tokens) for group in kept for target in group]
 
 
-def token_loss(logp: Tensor, entropy: Tensor, token: Columns, args: Args) -> tuple[Tensor, Columns]:
-    """L and its terms. Inputs are [n] each.
-
-    This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
-    .mean(), and use torch.where instead of an `if` on a tensor.
-    """
-    # Clamping at 20 keeps exp finite: infinity times a zero advantage would be NaN.
-    rho = (logp - token["old_logp"]).clamp(max=20).exp()
-    clipped = rho.clamp(1 - args.clip, 1 + args.clip_high)
-    surrogate = torch.minimum(rho * token["advantage"], clipped * token["advantage"])
-    log_ratio = (token["ref_logp"] - logp).clamp(max=20)
-    kl = (log_ratio.exp() - log_ratio - 1).clamp(max=10)  # estimates KL(pi || pi_ref): k3, >= 0
-    terms = {
-        "policy_loss": -(token["weight"] * surrogate).sum(),
-        "kl": (token["weight"] * kl).sum(),
-        "entropy": (token["weight"] * entropy).sum(),
-    }
-    loss = terms["policy_loss"] + args.kl_coef * terms["kl"] - args.entropy_coef * terms["entropy"]
-    return loss, terms
-
-
-def train(agent: Agent, envs: Environments, run: Run, args: Args, rubric: Rubric) -> None:
+def train(
+    agent: Agent, envs: Environments, saver: Checkpoints, run: Run, args: Args, rubric: Rubric
+) -> None:
     """The training loop."""
     weights = agent.policy.weights().values()
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=args.weight_decay, fused=True)
-    for update in run.updates(args.updates, optimizer):  # restores and saves checkpoints
+    for update in saver.updates(args.updates, optimizer):  # restores and saves checkpoints
         # 1. Sample a group of rollouts of each task with the current policy.
-        tasks, seeds = train_batch(envs.tasks("train"), update, args)
-        played = rollout(agent, envs, args, tasks, seeds, args.group_size)
-        groups = usable(played)  # without the episodes whose environment failed to reset
+        agent.sampler.sync(agent.policy)
+        episodes = rollout(agent, envs, args, new_batch(envs, update, args))
+        groups = usable_groups(episodes)  # one for each task
         run.lap("rollout")
 
         # 2. Judge every transition, and compute its reward, return and advantage.
@@ -372,159 +427,97 @@ def train(agent: Agent, envs: Environments, run: Run, args: Args, rubric: Rubric
             by_group.append(build_targets(credited, agent.chat, args.train_on))
 
         # 4. Take one optimizer step on L for each minibatch of groups.
-        steps = []
+        steps = []  # the metrics of each optimizer step
         for i in range(args.minibatches):
             if targets := minibatch_targets(by_group[i :: args.minibatches]):
-                step = accumulate(targets, agent, args)
+                step = accumulate(targets, agent, args)  # backpropagates token_loss
                 step["grad_norm"] = agent.policy.step(optimizer, max_norm=args.max_grad_norm)
                 steps.append(step)
 
-        # 5. Give the new weights to the sampler.
-        agent.sampler.sync(agent.policy)
-        metrics = group_metrics(played) | {"policy_tokens": 0} | update_metrics(steps)
-        run.log(update, metrics | credit_report.metrics(groups, credits, rubric), played)
-        credit_report.show(run, update, groups, credits, trained_span)
-
-
-# ---- WebShop's rubric ----------------------------------------------------------------------------
-
-# rF pays for every hit, so an operator that can hit again and again would reward stalling. Most of
-# ours therefore use `rises`. Each environment's page in docs/ lists its facts.
-
-
-def rises(measure: Callable[[Transition], Any]) -> Operator:
-    """Make an operator that hits if the measure is above 0 and higher than at all earlier steps."""
-
-    def operator(t: Transition) -> bool:
-        now = verdict(measure, t)
-        return now > 0 and all(now > verdict(measure, earlier) for earlier in reversed(t.earlier))
-
-    return operator
-
-
-# A malformed reply has no action to train. Its penalty acts through the returns of earlier steps.
-INVALID: dict[str, Operator] = {
-    "malformed": lambda t: t.action is None,
-    "refused": lambda t: t.action is not None and not t.accepted,
-    "repeated": lambda t: t.action is not None and t.earlier and t.earlier[-1].action == t.action,
-}
-
-
-def circles(t: Transition) -> bool:
-    """The same action has led to the same state before."""
-    return t.accepted and any((e.action, e.after) == (t.action, t.after) for e in t.earlier)
-
-
-def relevance(t: Transition, text: str) -> int:
-    shared = len(words(text) & words(t.task.instruction))
-    return shared if shared >= 2 else 0  # one word is often just the kind of thing
-
-
-def affordable(t: Transition, price: str) -> bool:
-    cap = re.search(r"(?:under \$|price lower than )([\d.]*\d)", t.task.instruction)
-    return not cap or float(price.split()[0].lstrip("$")) <= float(cap[1])
-
-
-def fit(t: Transition, title: str, price: str) -> int:
-    return relevance(t, title) * affordable(t, price)
-
-
-def offered(t: Transition) -> dict[str, list[str]]:
-    """The item's options that the instruction mentions, with the values that it asks for."""
-    asks = partial(mentions, t.task.instruction)
-    wanted = {name: list(filter(asks, values)) for name, values in t.after.options.items()}
-    return {name: values for name, values in wanted.items() if values or asks(name)}
-
-
-def chosen(t: Transition) -> list[bool]:
-    return [t.after.chosen.get(name) in values for name, values in offered(t).items()]
-
-
-def ready(t: Transition) -> bool:
-    """Ready to buy. One shared word is enough, as real titles often omit the requested features."""
-    related = words(t.after.title) & words(t.task.instruction)
-    return bool(related) and affordable(t, t.after.price) and all(chosen(t))
-
-
-def new_details(t: Transition) -> frozenset[str]:
-    return words(t.after.details) - words(t.after.title)
-
-
-def best_opened(t: Transition) -> int:
-    own = fit(t, t.after.title, t.after.price)  # its page may show more of the title than its row
-    return own if own >= max(fit(t, *row) for row in t.before.listed) else 0
-
-
-WEBSHOP = Rubric(
-    evidence={
-        "relevant_result": rises(lambda t: max([0, *(relevance(t, r[0]) for r in t.after.listed)])),
-        "affordable_result": rises(lambda t: max([0, *(fit(t, *row) for row in t.after.listed)])),
-        "relevant_item": rises(lambda t: relevance(t, t.after.title)),
-        "option_offered": rises(lambda t: sum(map(bool, offered(t).values()))),
-        "telling_details": rises(lambda t: len(new_details(t) & words(t.task.instruction))),
-    },
-    execution={
-        "faithful_search": rises(lambda t: relevance(t, t.after.query)),
-        "best_opened": rises(best_opened),
-        "option_chosen": rises(lambda t: sum(chosen(t))),
-        "all_chosen": rises(lambda t: any(chosen(t)) and ready(t)),
-        "ready_purchase": lambda t: t.after.page == "done" and ready(t),
-    },
-    invalidity=INVALID | {
-        "circles": circles,
-        "hasty_purchase": lambda t: t.after.page == "done" and not ready(t),
-    },
-    context=["page", "product", "chosen"],
-)  # fmt: skip
+        metrics = group_metrics(episodes) | {"policy_tokens": 0} | update_metrics(steps)
+        metrics |= credit_metrics(groups, credits, rubric)
+        run.log(update, metrics, episodes)
+        advise(run, metrics, args)
+        show_credit(run, update, groups, credits, agent.chat, args)
 
 
 # ---- Rollout and evaluation ----------------------------------------------------------------------
 
 
-@guarded_rollout  # retries an outage of the environment
-def rollout(
-    agent: Agent,
-    envs: Environments,
-    args: Args,
-    tasks: list[str],
-    seeds: list[int],
-    group_size: int = 1,
-    last_greedy: bool = False,  # for evaluation: each group's last episode has temperature 0
-) -> list[list[Episode]]:
-    """Play `group_size` episodes of each task in parallel, one turn at a time."""
-    # A group shares one environment seed, so its episodes differ only in the sampled tokens.
-    slots = share([(i, member) for i in range(len(tasks)) for member in range(group_size)])
-    episodes = envs.start([tasks[i] for i, _ in slots], [seeds[i] for i, _ in slots])
+@with_retries  # plays an episode again if the environment was down
+def rollout(agent: Agent, envs: Environments, args: Args, planned: list[Episode]) -> list[Episode]:
+    """Play the episodes in parallel, one turn at a time."""
+    episodes = envs.reset(share(planned))
     for t in range(args.max_turns):
-        active, prompts, reply_seeds, temperatures = [], [], [], []
-        for episode, (_, member) in zip(episodes, slots, strict=True):
+        active, prompts, seeds, temperatures = [], [], [], []
+        for episode in episodes:
             if episode.end is not None:
                 continue
-            prompt = history.next_prompt(episode, agent.chat, args.history_turns)
+            prompt = next_prompt(episode, agent.chat, args.history_turns)
             if len(prompt) + args.max_reply_tokens > args.max_context:
                 episode.end = "context_limit"
                 continue
             active.append(episode)
             prompts.append(prompt)
-            reply_seeds.append(stable_seed(episode.seed, member, t))
-            temperatures.append(0 if last_greedy and member == group_size - 1 else args.temperature)
+            seeds.append(stable_seed(episode.seed, episode.extra.get("member", 0), t))
+            temperatures.append(0 if episode.extra.get("greedy") else args.temperature)
         replies = agent.sampler.sample(
-            prompts, seeds=reply_seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
+            prompts, seeds=seeds, temperature=temperatures, max_tokens=args.max_reply_tokens
         )
         turns = zip(active, prompts, replies, strict=True)
         envs.step([Move(e, agent.chat.reply_text(r.ids), prompt, r) for e, prompt, r in turns])
     agent.sampler.release()
-    episodes = gather(envs.finish(episodes))  # under torchrun, each rank has played its share
-    return [episodes[i : i + group_size] for i in range(0, len(episodes), group_size)]
+    return gather(envs.finish(episodes))  # under torchrun, each rank has played its share
+
+
+def next_prompt(episode: Episode, chat: Chat, turns: int) -> list[int]:
+    """The opening, the last `turns` observations with their actions, and the new observation.
+
+    Thoughts are left out. With `turns` 0, it is the whole chat, extended in place.
+    """
+
+    def text(messages: list[Message]) -> str:
+        return "\n".join(message["content"] for message in messages)
+
+    if not (turns and episode.turns):
+        return chat.prompt(episode.history(), episode.unseen)
+    lines = []
+    for number, turn in [*enumerate(episode.turns, 1)][-turns:]:
+        if number > 1:  # the first observation is in the opening
+            lines.append(f"Observation {number}: {text(turn.shown)}")
+        action = turn.text[slice(*turn.action.span)] if turn.action else "none"
+        lines.append(f"Your action {number} was: {action}")
+    lines.append(f"Observation {len(episode.turns) + 1}: {text(episode.unseen)}")
+    recent = {"role": "user", "content": "\n".join(lines)}
+    return chat.prompt([], [*episode.start.messages, recent])
+
+
+def new_batch(envs: Environments, update: int, args: Args) -> list[Episode]:
+    """A group shares one environment seed, so its members differ only in the sampled tokens."""
+    tasks = draw_batch(envs.tasks("train"), update, args.tasks_per_update, args.seed)
+    return [
+        Episode(task=task, seed=stable_seed(args.seed, "train", update, i), extra={"member": m})
+        for i, task in enumerate(tasks)
+        for m in range(args.group_size)
+    ]
 
 
 def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, Any], list[Episode]]:
     """Play each held-out task sampled, and greedily: less randomness alone is no gain there."""
-    pairs, size = [], args.episodes_at_once or args.tasks_per_update * args.group_size
-    for tasks, seeds in eval_batches(envs.tasks(args.eval_split), max(size // 2, 1), args):
-        # Played as a group, the two episodes share their tokens until their replies differ.
-        pairs += rollout(agent, envs, args.for_evaluation(), tasks, seeds, 2, last_greedy=True)
-    sampled, greedy = [first for first, _ in pairs], [last for _, last in pairs]
+    agent.sampler.sync(agent.policy)
+    tasks = envs.tasks(args.eval_split)
+    # Played side by side, a task's two episodes share their tokens until their replies differ.
+    planned = [
+        Episode(task=task, seed=stable_seed(args.seed, "evaluation", task), extra={"greedy": g})
+        for task in tasks[: args.eval_tasks]
+        for g in (False, True)
+    ]
+    at_once = args.episodes_at_once or args.tasks_per_update * args.group_size
+    size = 2 * max(at_once // 2, 1)
+    played = []
+    for start in tqdm(range(0, len(planned), size), "evaluation", leave=False):
+        played += rollout(agent, envs, args.for_evaluation(), planned[start : start + size])
+    sampled, greedy = played[::2], played[1::2]
     return evaluation_metrics(sampled) | result_of(greedy, "greedy_"), sampled
 
 
@@ -599,11 +592,131 @@ def accumulate(targets: list[Target], agent: Agent, args: Args) -> dict[str, flo
         if agent.reference and batch:
             token["ref_logp"] = logprobs(agent.reference(batch), token)
         logp, terms = fused_backward(partial(token_loss, args=args), agent.policy(batch), token)
-        rows.append(terms | token_sums(logp, token["old_logp"], token["weight"]))
-    return step_metrics(rows, has_kl=agent.reference is not None)
+        gap = (logp - token["old_logp"]).abs()  # between the trainer and the sampler
+        terms |= {"logprob_gap": float(gap.sum()), "policy_tokens": len(gap)}
+        rows.append(terms | {"weight": float(token["weight"].sum())})
+    metrics = sum_metrics(rows)  # over micro-batches and ranks
+    weight = metrics.pop("weight", 0) or 1  # under 1 if groups were skipped
+    metrics["kl"] /= weight
+    metrics["entropy"] /= weight
+    metrics["logprob_gap"] /= max(1, metrics["policy_tokens"])
+    if not agent.reference:
+        del metrics["kl"]
+    return metrics
 
 
-# ---- ALFWorld's rubric ---------------------------------------------------------------------------
+# ---- Appendix: what the rubrics share ------------------------------------------------------------
+
+# rF pays for every hit, so an operator that can hit again and again would reward stalling. Most of
+# ours therefore use `rises`. Each environment's page in docs/ lists its facts.
+
+
+def rises(measure: Callable[[Transition], Any]) -> Operator:
+    """Make an operator that hits if the measure is above 0 and higher than at all earlier steps."""
+
+    def operator(t: Transition) -> bool:
+        now = verdict(measure, t)
+        return now > 0 and all(now > verdict(measure, earlier) for earlier in reversed(t.earlier))
+
+    return operator
+
+
+# A malformed reply has no action to train. Its penalty acts through the returns of earlier steps.
+INVALID: dict[str, Operator] = {
+    "malformed": lambda t: t.action is None,
+    "refused": lambda t: t.action is not None and not t.accepted,
+    "repeated": lambda t: t.action is not None and t.earlier and t.earlier[-1].action == t.action,
+}
+
+
+def circles(t: Transition) -> bool:
+    """The same action has led to the same state before."""
+    return t.accepted and any((e.action, e.after) == (t.action, t.after) for e in t.earlier)
+
+
+FILLER = set("a an and by did does for in is it me of on or the to was what which who with".split())
+
+
+@lru_cache(maxsize=4096)
+def words(text: str) -> frozenset[str]:
+    """The text's words, without filler words and plural endings."""
+    found = re.findall(r"\w\w+", text.lower())
+    return frozenset(word.removesuffix("s") for word in found if word not in FILLER)
+
+
+def mentions(text: str, phrase: str) -> bool:
+    """Whether `text` has `phrase` as whole words, in any case."""
+    pattern = rf"(?<![\w-]){re.escape(phrase.lower())}(?![\w-])"
+    return bool(phrase and re.search(pattern, text.lower()))
+
+
+# ---- Appendix: WebShop's rubric ------------------------------------------------------------------
+
+
+def relevance(t: Transition, text: str) -> int:
+    shared = len(words(text) & words(t.task.instruction))
+    return shared if shared >= 2 else 0  # one word is often just the kind of thing
+
+
+def affordable(t: Transition, price: str) -> bool:
+    cap = re.search(r"(?:under \$|price lower than )([\d.]*\d)", t.task.instruction)
+    return not cap or float(price.split()[0].lstrip("$")) <= float(cap[1])
+
+
+def fit(t: Transition, title: str, price: str) -> int:
+    return relevance(t, title) * affordable(t, price)
+
+
+def offered(t: Transition) -> dict[str, list[str]]:
+    """The item's options that the instruction mentions, with the values that it asks for."""
+    asks = partial(mentions, t.task.instruction)
+    wanted = {name: list(filter(asks, values)) for name, values in t.after.options.items()}
+    return {name: values for name, values in wanted.items() if values or asks(name)}
+
+
+def chosen(t: Transition) -> list[bool]:
+    return [t.after.chosen.get(name) in values for name, values in offered(t).items()]
+
+
+def ready(t: Transition) -> bool:
+    """Ready to buy. One shared word is enough, as real titles often omit the requested features."""
+    related = words(t.after.title) & words(t.task.instruction)
+    return bool(related) and affordable(t, t.after.price) and all(chosen(t))
+
+
+def new_details(t: Transition) -> frozenset[str]:
+    return words(t.after.details) - words(t.after.title)
+
+
+def best_opened(t: Transition) -> int:
+    own = fit(t, t.after.title, t.after.price)  # its page may show more of the title than its row
+    return own if own >= max(fit(t, *row) for row in t.before.listed) else 0
+
+
+WEBSHOP = Rubric(
+    evidence={
+        "relevant_result": rises(lambda t: max([0, *(relevance(t, r[0]) for r in t.after.listed)])),
+        "affordable_result": rises(lambda t: max([0, *(fit(t, *row) for row in t.after.listed)])),
+        "relevant_item": rises(lambda t: relevance(t, t.after.title)),
+        "option_offered": rises(lambda t: sum(map(bool, offered(t).values()))),
+        "telling_details": rises(lambda t: len(new_details(t) & words(t.task.instruction))),
+    },
+    execution={
+        "faithful_search": rises(lambda t: relevance(t, t.after.query)),
+        "best_opened": rises(best_opened),
+        "option_chosen": rises(lambda t: sum(chosen(t))),
+        "all_chosen": rises(lambda t: any(chosen(t)) and ready(t)),
+        "ready_purchase": lambda t: t.after.page == "done" and ready(t),
+    },
+    invalidity=INVALID | {
+        "circles": circles,
+        "hasty_purchase": lambda t: t.after.page == "done" and not ready(t),
+    },
+    context=["page", "product", "chosen"],
+)  # fmt: skip
+
+
+# ---- Appendix: ALFWorld's rubric -----------------------------------------------------------------
 
 # The task names a target, how many of it, a treatment, the appliance for that, and a destination.
 
@@ -671,7 +784,7 @@ ALFWORLD = Rubric(
     context=["location", "closed", "holding", "treated", "placed", "lamp"],
 )  # fmt: skip
 
-# ---- Search QA's rubric --------------------------------------------------------------------------
+# ---- Appendix: search QA's rubric ----------------------------------------------------------------
 
 # It reads the question's words. The answer is not among the facts: a `claim` is the agent's own.
 
@@ -734,7 +847,7 @@ SEARCHQA = Rubric(
     context=["passages"],
 )  # fmt: skip
 
-# ---- The rubric for any other environment --------------------------------------------------------
+# ---- Appendix: the rubric for any other environment ----------------------------------------------
 
 # Both positive operators can hit at every step, so the budget is small. At the default lambda, an
 # extra step earns 0.04, and costs a successful episode 0.05 in discount.
@@ -751,7 +864,226 @@ GENERIC = Rubric(
 RUBRICS = {"webshop": WEBSHOP, "alfworld": ALFWORLD, "searchqa": SEARCHQA}
 
 
-# ---- Presets and main ----------------------------------------------------------------------------
+# ---- Appendix: --rubrics, a file with your own operators -----------------------------------------
+
+
+def read_rubric(path: str) -> Rubric:
+    """Run a file that sets EVIDENCE, EXECUTION and INVALIDITY, and maybe CONTEXT and BUDGET."""
+
+    def guarded(name: str, operator: Operator, t: Transition) -> bool:
+        try:
+            return bool(verdict(operator, t))
+        except Exception as error:
+            raise UserError(f"--rubrics {path}: operator {name} failed: {error!r}") from error
+
+    def operators(kind: str) -> dict[str, Operator]:
+        own = given.get(kind)
+        if not isinstance(own, dict) or not all(type(k) is str and callable(own[k]) for k in own):
+            raise ValueError(f"{kind} must be a dict of names and functions")
+        return {name: partial(guarded, name, operator) for name, operator in own.items()}
+
+    try:
+        given = runpy.run_path(path)
+        rubric = Rubric(
+            evidence=operators("EVIDENCE"),
+            execution=operators("EXECUTION"),
+            invalidity=operators("INVALIDITY"),
+            context=given.get("CONTEXT", ["observation"]),
+            budget=float(given.get("BUDGET", 1)),
+        )
+        names = [*rubric.evidence, *rubric.execution, *rubric.invalidity]
+        if not names or len(set(names)) < len(names):
+            raise ValueError("it needs operators, each with a name of its own")
+        if not isinstance(rubric.context, list | tuple) or not 0 < rubric.budget < math.inf:
+            raise ValueError("CONTEXT must be a list of facts' names, and BUDGET above 0")
+    except Exception as error:
+        raise UserError(f"cannot load --rubrics {path}: {type(error).__name__}: {error}") from error
+    return rubric
+
+
+def choose_rubric(envs: Environments, args: Args) -> tuple[Rubric, list[Episode]]:
+    """Return the rubric and, for a user's file, the episodes that tried it before a model loads."""
+    if not args.rubrics:
+        if args.env not in RUBRICS and args.advantage == "trca":
+            print(f"{args.env} gets the generic rubric, which knows no task. Try --rubrics FILE.")
+        return RUBRICS.get(args.env, GENERIC), []
+    rubric = read_rubric(args.rubrics)
+    tasks = (envs.splits["train"] or envs.tasks(args.eval_split))[:4]
+    trials = [episode for episode in probe(envs, tasks, args.max_turns) if episode.turns]
+    steps = [step for e in trials for step in (e.start, *(turn.step for turn in e.turns))]
+    facts = sorted({"observation", *(name for step in steps for name in step.facts)})
+    if trials and (unknown := [name for name in rubric.context if name not in facts]):
+        raise UserError(f"--rubrics: CONTEXT has {unknown}, and the facts {facts}")
+    rubric = replace(rubric, facts=facts)
+    check_keys(args.rubrics, rubric, trials, only_typos=True)
+    return rubric, trials
+
+
+class Watched(dict[Any, Any]):
+    """A dict among the facts that notes each key that it is asked for and lacks."""
+
+    missed: set[Any]
+
+    def __missing__(self, key: Any) -> Any:
+        self.missed.add(key)
+        raise KeyError(key)
+
+
+def check_keys(path: str, rubric: Rubric, episodes: list[Episode], only_typos: bool) -> None:
+    """Refuse a key that the file spells out and no fact has: its operator would never hit.
+
+    A few episodes may lack a key that is right, so `only_typos` refuses only a near miss.
+    """
+    known: set[str] = set()
+    missed: set[Any] = set()
+
+    def watched(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(watched, value))
+        if type(value) is not dict:
+            return value
+        known.update(map(str, value))
+        copy = Watched({key: watched(entry) for key, entry in value.items()})
+        copy.missed = missed
+        return copy
+
+    for episode in episodes:
+        start = replace(episode.start, facts=watched(episode.start.facts))
+        steps = [replace(turn.step, facts=watched(turn.step.facts)) for turn in episode.turns]
+        turns = [replace(turn, step=step) for turn, step in zip(episode.turns, steps, strict=True)]
+        for t in transitions(replace(episode, start=start, turns=turns), rubric.facts):
+            judge(rubric, t)
+    source = Path(path).read_text("utf-8", "replace")
+    for key in sorted(key for key in missed - known if isinstance(key, str)):
+        near = get_close_matches(key, known, cutoff=0.75)
+        if (f'"{key}"' in source or f"'{key}'" in source) and (near or not only_typos):
+            raise UserError(
+                f"--rubrics reads the key {key!r}, which no fact of {len(episodes)} episodes has. "
+                f"They have: {', '.join(near or sorted(known)[:20])}. If it is rare, use .get()."
+            )
+
+
+# ---- Appendix: what a run logs -------------------------------------------------------------------
+
+
+def update_metrics(steps: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Average over optimizer steps. Only the first is on-policy, so it gives `logprob_gap`."""
+    if not steps:
+        return {"loss": 0.0, "grad_norm": 0.0, "optimizer_steps": 0}
+    means = {name: fmean(step[name] for step in steps if name in step) for name in steps[0]}
+    return means | {"logprob_gap": steps[0]["logprob_gap"], "optimizer_steps": len(steps)}
+
+
+def credit_metrics(
+    groups: list[list[Episode]], credits: list[list[list[Credit]]], rubric: Rubric
+) -> dict[str, float]:
+    """Return how many episodes fail, and how many of their steps still give a signal."""
+    samples: dict[str, list[Any]] = defaultdict(list)
+    for group, own in zip(groups, credits, strict=True):
+        sizes = Counter(step.context for steps in own for step in steps)
+        for episode, steps in zip(group, own, strict=True):
+            samples["failed_rollouts"].append(not succeeded(episode))
+            for step in steps:
+                if not succeeded(episode):
+                    samples["failed_steps_with_signal"].append(bool(step.hits))
+                samples["steps_with_advantage"].append(step.advantage != 0)
+                samples["step_group_size"].append(sizes[step.context])
+                samples["singleton_steps"].append(sizes[step.context] == 1)
+                for name in rubric.operators():
+                    samples[f"hits/{name}"].append(name in step.hits)
+    return {name: fmean(values) for name, values in samples.items()}
+
+
+def advise(run: Run, metrics: dict[str, float], args: Args) -> None:
+    if "steps_with_advantage" not in metrics:  # the environment failed before any step
+        return
+    if metrics["valid_action_rate"] and not metrics["steps_with_advantage"]:
+        run.warn(
+            "No policy gradient: no step of a batch did better or worse than its peers. That is "
+            f"fine if the tasks are solved. {run.remedy()}"
+        )
+    elif not metrics["policy_tokens"]:
+        run.warn(
+            "Nothing to train on: a batch's replies held no action with an advantage, and only "
+            f"--train-on reply trains the others. {run.remedy()}"
+        )
+    if args.advantage == "trca" and metrics["singleton_steps"] > 0.8:
+        run.warn(
+            "Over four fifths of a batch's steps had no peer (singleton_steps), and so no A_S. "
+            "Try a larger --group-size, or fewer facts in the CONTEXT of --rubrics."
+        )
+    if metrics["truncated_rate"] > 0.2 and args.train_on == "action":
+        run.warn("If replies run on, try --train-on reply: an action's loss never trains the stop.")
+
+
+def show_credit(
+    run: Run,
+    update: int,
+    groups: list[list[Episode]],
+    credits: list[list[list[Credit]]],
+    chat: Chat,
+    args: Args,
+) -> None:
+    """For the report: a group's trained tokens, with each step's hits and numbers."""
+    for group, own in zip(groups, credits, strict=True):
+        if not run.wants_group():
+            return
+        marks = []
+        for i, episode in enumerate(group):
+            for t, (turn, step) in enumerate(zip(episode.turns, own[i], strict=True)):
+                start, stop = trained_span(turn, chat, args.train_on)
+                numbers = {
+                    "rF": step.foundational, "rB": step.breakthrough, "G": step.discounted,
+                    "A_E": step.episode_advantage, "A_S": step.step_advantage,
+                    "advantage": step.advantage,
+                }  # fmt: skip
+                mark = partial(Mark, episode=i, turn=t, kind="policy", numbers=numbers)
+                text = chat.decode(turn.reply.ids[start:stop])
+                marks.append(mark(text=text, note=", ".join(step.hits)))
+        run.show(update, group, marks)
+
+
+# The run folder stores this text, and the report is drawn from that folder alone.
+ABOUT = About(
+    title="TRCA",
+    benchmarks=["webshop", "alfworld", "searchqa"],
+    not_in_paper="episodes_at_once max_context minibatches corpus retriever sets train_sets",
+    departures={  # Each key is a condition, as in PRESETS.
+        "": "Prompts and the rubric's operators are ours, and every prompt keeps the first "
+        "observation. A minibatch is a share of the groups, not 256 turns. A group with no "
+        "advantage is skipped.",
+        "webshop built-in": "The tasks are generated, and are not the benchmark's.",
+        "webshop": "Pages come with no list of the allowed actions.",
+        "webshop --data": "Search is our BM25.",
+        "alfworld": "Observations list no `go to` commands, and on short pages no commands at all.",
+        "searchqa built-in": "The questions are generated, and are not the benchmarks'.",
+        "searchqa": "The tags of an action are trained too. Training takes --updates, not one pass "
+        "over the questions. The paper trains on NQ and HotpotQA, and searches Wikipedia with a "
+        "dense retriever.",
+    },
+    legend={
+        "rF": "the step's reward from the rubric's operators, which are named above it",
+        "rB": "the reward from those operators that hit for the first time in the episode",
+        "G": "the discounted sum of this step's reward, the later ones and the outcome",
+        "A_E": "the z-score of the outcome among the task's rollouts",
+        "A_S": "the z-score of G among steps in the same situation. The advantage is A_E + A_S",
+    },
+    captions={
+        "failed_rollouts": "The share of episodes that failed. It should fall.",
+        "steps_with_advantage": "The share of steps that give a gradient. It should be well above "
+        "0 even while every episode fails: that is the point of the rubric.",
+        "failed_steps_with_signal": "The share of failed episodes' steps at which an operator hit. "
+        "It should be high, or the rubric does not describe this task.",
+        "step_group_size": "How many steps a step is compared with, itself included. It should be "
+        "well above 1.",
+        "singleton_steps": "The share of steps with no peer, and so no A_S. It should be low.",
+        "hits/*": "The share of steps at which this operator hit. Good ones should rise and "
+        "invalid ones fall. One that stays at 0 teaches nothing.",
+    },
+)
+
+
+# ---- Presets, warm start and main ----------------------------------------------------------------
 
 SMALL = {"minibatches": 1, "max_turns": 8, "max_reply_tokens": 48, "max_context": 4096}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -790,25 +1122,36 @@ PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
+def demonstration_prompt(episode: Episode, turn: Turn, chat: Chat, turns: int) -> Turn:
+    """Give the warm start the same prompts."""
+    return replace(turn, prompt_ids=next_prompt(episode, chat, turns))
+
+
 @plain_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    args = resolve_hardware(parse_args(Args, PRESETS, argv, code=["rubrics"]))
+    args = parse_args(Args, PRESETS, argv, code=["rubrics"])
     check_loss(partial(token_loss, args=args), token_columns([], 1, "cpu"), args.compile)
-    run = Run(args, f"TRCA, --advantage {args.advantage}", credit_report.REPORT)
-    with run, Environments.from_args(args) as envs:
-        file = rubric_files.RubricFile(args, envs, transitions) if args.rubrics else None
-        rubric = Rubric(**file.fields) if file else RUBRICS.get(args.env, GENERIC)
-        if rubric is GENERIC and args.advantage == "trca":
-            print(f"{args.env} gets the generic rubric, which knows no task. Try --rubrics FILE.")
-        prompter = partial(history.demonstration_prompt, turns=args.history_turns)
-        run.warm_start(envs, prompter=prompter)
-        agent = run.load_agent(reference=args.kl_coef > 0)
-        measure = partial(evaluate, agent, envs, args)
-        run.evaluate("before", partial(file.check_keys, measure) if file else measure)
-        if not args.eval_only:
-            run.keep_best(partial(rollout, agent, envs, args))  # to roll back to after a collapse
-            train(agent, envs, run, args, rubric)
-            run.conclude(measure)  # saves model/, and evaluates it
+    about = replace(ABOUT, title=f"{ABOUT.title}, --advantage {args.advantage}")
+    with Run(args, about, PRESETS) as run, Environments.from_args(args) as envs:
+        rubric, trials = choose_rubric(envs, args)
+        run.begin(envs)
+        prompter = partial(demonstration_prompt, turns=args.history_turns)
+        start = warm_start(run, envs, prompter=prompter)
+        agent = load_agent(start, args, envs, reference=args.kl_coef > 0)
+        with Checkpoints(run, agent) as saver:
+            if not run.has_evaluation("before"):
+                result, episodes = evaluate(agent, envs, args)
+                if args.rubrics:
+                    check_keys(args.rubrics, rubric, trials + episodes, only_typos=False)
+                run.log_evaluation("before", result, episodes)
+            if not args.eval_only:
+                saver.keep_best(episode_trial(rollout, agent, envs, args))
+                train(agent, envs, saver, run, args, rubric)
+                if saver.has_collapsed():
+                    run.log_evaluation("last", *evaluate(agent, envs, args))
+                    saver.roll_back()
+                saver.save_model("model")
+                run.log_evaluation("after", *evaluate(agent, envs, args))
         run.finish()
 
 

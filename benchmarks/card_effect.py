@@ -13,10 +13,10 @@ from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from agent_reflex import PRESETS, Args, Cards, play_tasks, succeeded
+from agent_reflex import PRESETS, Args, Cards, play_tasks, read_skills, succeeded
 from benchmarks import probing
-from common import Environments, UserError, parse_args, plain_errors, resolve_hardware, stable_seed
-from common.skill_cards import read_cards
+from common import Environments, Episode, UserError, plain_errors, stable_seed
+from common.run import parse_args
 
 
 def swapped(cards: Cards) -> Cards:
@@ -27,22 +27,21 @@ def swapped(cards: Cards) -> Cards:
 
 @plain_errors()
 def main(argv: Sequence[str] | None = None) -> dict[str, list[int]]:
-    args = resolve_hardware(parse_args(Args, PRESETS, argv))
+    args = parse_args(Args, PRESETS, argv)
     probing.check_out(args)
     if not args.skills or args.eval_tasks < 2:
         raise UserError("give --skills RUN/skills.json, and at least two --eval-tasks")
     with Environments.from_args(args) as envs:
-        found = read_cards(Path(args.skills).expanduser(), envs.services or ["default"]).cards
+        found = read_skills(Path(args.skills).expanduser(), envs.services or ["default"]).cards
         cards = {card.environment: card for card in found}
         if len(cards) < 2 or cards.keys() != set(envs.services):
             raise UserError(f"{args.skills} needs a card for each of two or more services")
-        agent, tasks = (
-            probing.load_agent(args, envs),
-            envs.tasks(args.eval_split)[: args.eval_tasks],
-        )
-        seeds, wins = [stable_seed(args.seed, "evaluation", task) for task in tasks], {}
+        agent = probing.starting_agent(args, envs)
+        tasks = envs.tasks(args.eval_split)[: args.eval_tasks]
+        planned = [Episode(task=t, seed=stable_seed(args.seed, "evaluation", t)) for t in tasks]
+        wins = {}
         for name, shown in {"none": {}, "own": cards, "other": swapped(cards)}.items():
-            played = play_tasks(agent, envs, args, "noisy", tasks, seeds, cards=shown)
+            played = play_tasks(agent, envs, args, planned, "noisy", shown)
             wins[name] = [100 * succeeded(episode) for episode in played]
             print(f"Card: {name}. Success under faults: {fmean(wins[name]):.1f}% of {len(tasks)}")
     for name in ("none", "other"):

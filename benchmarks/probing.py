@@ -6,20 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from cleanagent.commands.results import interval
-from common import Agent, Environments, Policy, UserError, load_chat
+from common import Environments, UserError
+from common.model import Agent, load_agent
 from common.model.loading import use_compiler
 from common.model.memory import keep_freed_memory
-from common.model.sampler import load_sampler
+from common.run import RunArgs
 from common.run.provenance import provenance
 
 
-def load_agent(args: Any, envs: Environments) -> Agent:
+def starting_agent(args: RunArgs, envs: Environments) -> Agent:
     """Load --model, or the starting model of --start-from. There is no warm start."""
     use_compiler(args.compile, args.device)
     keep_freed_memory(args.device)
-    chat = load_chat(args.model, envs.any_call_form, args.thinking)
-    policy = Policy.from_args(args.model, args)
-    return Agent(policy, chat, load_sampler(policy, chat.stop_ids, args), None)
+    return load_agent(args.model, args, envs)
 
 
 def difference(first: Sequence[float], second: Sequence[float]) -> str:
@@ -28,7 +27,7 @@ def difference(first: Sequence[float], second: Sequence[float]) -> str:
     return f"{mean:+.2f} ± {half:.2f}"
 
 
-def save(args: Any, result: dict[str, Any]) -> None:
+def save(args: RunArgs, result: dict[str, Any]) -> None:
     folder = Path(args.out)
     folder.mkdir(parents=True, exist_ok=True)
     record = {"commit": provenance()["commit"], "dtype": args.dtype, "seed": args.seed, **result}
@@ -37,6 +36,6 @@ def save(args: Any, result: dict[str, Any]) -> None:
     print(f"Each task's numbers are in {folder / 'probe.json'}")
 
 
-def check_out(args: Any) -> None:
+def check_out(args: RunArgs) -> None:
     if Path(args.out).exists():
         raise UserError(f"--out {args.out} exists already")

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from common import Policy, Sample, UserError, load_chat
+from common import Sample, UserError
 from common.envs import Env, env_factory
+from common.model import Policy, load_chat
 from common.model.hardware import pick_device
 
 

@@ -22,18 +22,9 @@ from tqdm import tqdm
 
 import roft
 from benchmarks import probing
-from common import (
-    Agent,
-    Environments,
-    Episode,
-    Sample,
-    UserError,
-    parse_args,
-    plain_errors,
-    resolve_hardware,
-    stable_seed,
-    succeeded,
-)  # fmt: skip
+from common import Environments, Episode, Sample, UserError, plain_errors, stable_seed, succeeded
+from common.model import Agent
+from common.run import parse_args
 from common.run.warm.demonstrations import demonstrate, with_tokens
 
 MAX_ROUNDS = 8  # of attempts, to find enough failures
@@ -58,8 +49,8 @@ def collect(agent: Agent, envs: Environments, args: roft.Args) -> list[Case]:
     size = args.tasks_per_update
     for start in range(0, MAX_ROUNDS * size, size):
         tasks = envs.tasks("train")[start : start + size]
-        seeds = [stable_seed(args.seed, "probe", task) for task in tasks]
-        attempts = [episode for (episode,) in roft.rollout(agent, envs, args, tasks, seeds)]
+        planned = [Episode(task=task, seed=stable_seed(args.seed, "probe", task)) for task in tasks]
+        attempts = roft.rollout(agent, envs, args, planned)
         failures = [e for e in attempts if e.turns and not succeeded(e)][: size - len(cases)]
         written = roft.retrospect(failures, agent, args, roft.LOOK_BACK)
         for i, failure in enumerate(failures):
@@ -102,12 +93,12 @@ def shifts(agent: Agent, cases: list[Case], args: roft.Args) -> dict[str, list[f
 
 @plain_errors()
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
-    args = resolve_hardware(parse_args(roft.Args, roft.PRESETS, argv))
+    args = parse_args(roft.Args, roft.PRESETS, argv)
     probing.check_out(args)
     with Environments.from_args(args) as envs:
         if not envs.demonstrates or args.tasks_per_update < 2:
             raise UserError("this needs an environment with a demonstrator, and two tasks or more")
-        agent = probing.load_agent(args, envs)
+        agent = probing.starting_agent(args, envs)
         cases = collect(agent, envs, args)
     found = shifts(agent, cases, args)
     for name, own in found.items():

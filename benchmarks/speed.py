@@ -214,7 +214,7 @@ def main(
         max_context=4096,
         model=model,
         device=device,
-        dtype=settled,  # type: ignore[arg-type]
+        dtype=settled,
         sampler="torch",
         micro_batch_tokens=micro_batch_tokens or (1700 if on_cpu else 16384),
     )

@@ -27,7 +27,9 @@ sys.path.insert(0, str(ROOT))
 from benchmarks.study_parts import claims, figures
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START
 from cleanagent.commands import plots
+from cleanagent.commands.compare import choose
 from cleanagent.commands.results import record
+from common import plain_errors
 
 RESULTS = ROOT / "benchmarks" / "results"
 
@@ -181,6 +183,7 @@ def report(results: Path = RESULTS) -> None:
         page.write_text(figures.fill(page.read_text("utf-8"), made), "utf-8")
 
 
+@plain_errors()
 def plot(
     folders: tuple[Path, ...],
     /,
@@ -199,11 +202,7 @@ def plot(
     except (OSError, ValueError, KeyError) as error:
         sys.exit(f"error: the run folder is incomplete ({error})")
     logged = {name for (own,) in records.values() for name in own["curves"]}
-    if not numbers or not logged >= set(numbers):
-        sys.exit(
-            f"error: --numbers takes some of what these runs logged: {' '.join(sorted(logged))}"
-        )
-    plots.draw(records, list(numbers), "", out)
+    plots.draw(records, choose(numbers, [], logged, "--numbers"), "", out)
     print(f"Drew {out}")
 
 

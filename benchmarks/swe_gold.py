@@ -14,8 +14,7 @@ import tyro
 
 from common import UserError, plain_errors
 from common.envs import env_factory
-from common.errors import summary
-from common.report.view import printable
+from common.errors import printable, summary
 from common.tasks.swe.grading import grade
 
 

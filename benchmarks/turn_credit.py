@@ -15,7 +15,6 @@ import tyro
 
 from benchmarks.recorded import Recorded, Scored
 from common import UserError, plain_errors
-from common.rewinding import act
 
 
 def right_turns(env: Any, task: str, seed: int, texts: list[str]) -> list[bool]:
@@ -30,7 +29,7 @@ def right_turns(env: Any, task: str, seed: int, texts: list[str]) -> list[bool]:
     for text in texts:
         expert = {key(env.demonstrate(random.Random(i), 1.0)) for i in range(16)}
         labels.append(key(text) in expert - {None})
-        act(env, text)
+        env.step(env.parse(text))
     return labels
 
 

@@ -3,8 +3,11 @@
 import json
 import re
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, quote_plus, unquote
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 MASK = "[redacted]"
 SECRET_WORD = re.compile(
@@ -60,7 +63,7 @@ def masked_json(text: str) -> str:
         return MASK
 
 
-def public_settings(args: Any) -> dict[str, Any]:
+def public_settings(args: "DataclassInstance") -> dict[str, Any]:
     settings = asdict(args).items()
     return {k: masked_json(v) if k == "env_args" else masked(v) for k, v in settings}
 

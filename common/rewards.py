@@ -42,9 +42,19 @@ def succeeded(episode: Episode) -> bool:
     )
 
 
+def is_graded(episode: Episode) -> bool:
+    """Return whether it finished with no `success`, and with a return other than 0 and 1."""
+    finished = episode.end == "done" and bool(episode.turns) and "error" not in episode.extra
+    no_verdict = finished and episode.turns[-1].step.success is None
+    return no_verdict and round(score(episode), 9) not in (0, 1)
+
+
 def outcomes(group: Sequence[Episode]) -> list[float]:
     """Return outcomes in [0, 1] for advantages: successes, or returns scaled within the group."""
-    if not any(map(by_return, group)):
+    # In someone else's training loop, `Rewards.read` may not have seen these episodes.
+    has_verdicts = any(turn.step.success is not None for e in group for turn in e.turns[-1:])
+    graded = any(map(by_return, group)) or (any(map(is_graded, group)) and not has_verdicts)
+    if not graded:
         wins = [float(succeeded(episode)) for episode in group]
         if any(wins) or all(episode.end != "error" for episode in group):
             return wins
@@ -53,6 +63,19 @@ def outcomes(group: Sequence[Episode]) -> list[float]:
     returns = [round(score(episode), 9) for episode in group]  # Float error must not break a tie.
     low, high = min(returns), max(returns)
     return [(value - low) / ((high - low) or 1) for value in returns]
+
+
+def grouped(episodes: Sequence[Episode]) -> list[list[Episode]]:
+    """A group is the episodes with the same task and the same environment seed."""
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[episode.task, episode.seed].append(episode)
+    return [*groups.values()]
+
+
+def usable_groups(episodes: Sequence[Episode]) -> list[list[Episode]]:
+    """Group the episodes, without those whose environment failed to reset."""
+    return grouped([episode for episode in episodes if episode.end != "outage"])
 
 
 @dataclass
@@ -64,10 +87,7 @@ class Rewards:
     lowest: float | None = None  # the first batch's lowest return; fixed to keep evals comparable
 
     def read(self, episodes: Sequence[Episode]) -> None:
-        """Mark finished episodes, so that `score`, `succeeded` and `outcomes` follow `reading`.
-
-        A group is the episodes with the same task and seed.
-        """
+        """Mark finished episodes for `score`, `succeeded` and `outcomes` to follow `reading`."""
         self.decide(proper := without_errors(episodes))
         if self.lowest is None:
             self.lowest = min(map(score, proper), default=None)
@@ -77,10 +97,7 @@ class Rewards:
                 last = episode.turns[-1]
                 step = replace(last.step, success=bool(last.step.success))
                 episode.turns[-1] = replace(last, step=step)
-        groups = defaultdict(list)
-        for episode in episodes:
-            groups[episode.task, episode.seed].append(episode)
-        for group in groups.values():
+        for group in grouped(episodes):
             # Crashing must not be a way to avoid later penalties. With only returns, a crash
             # loses no success, so it must rank strictly below the other episodes.
             floor = min([self.lowest or 0, *map(score, without_errors(group))])

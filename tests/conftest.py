@@ -10,8 +10,9 @@ import torch
 from helpers import ARCHITECTURES, CHATML, TOY_ENVS, make_tokenizer, random_model
 from scripts import SCRIPTS
 
-from common import load_chat, redaction
+from common import redaction
 from common.envs import outages
+from common.model import load_chat
 from common.tasks import isolation
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

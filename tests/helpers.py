@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import MagicMock, patch
@@ -19,10 +20,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import cleanagent
-from common import Action, Agent, Episode, Move, Reply, Sample, Step, Turn
-from common.envs.pool import checked
-from common.rewinding import act
-from common.run import warm as warm_start
+from common import Action, Episode, Move, Reply, Sample, Step, Turn
+from common.model import Agent
+from common.records import checked, parsed_action
 
 ROOT = Path(__file__).parent.parent
 TOY_ENVS = ROOT / "tests" / "toy_envs.py"
@@ -188,13 +188,14 @@ def say(envs, episodes, texts, intercept=None):
     envs.step([Move(e, text) for e, text in zip(episodes, texts, strict=True)], intercept)
 
 
-def one_update(train, agent, optimizer, played):
-    """Run one iteration of a script's own loop, `train(agent, envs, run)`, and return what it logs.
+def one_update(train, agent, optimizer, groups):
+    """Run one iteration of a script's `train(agent, envs, saver, run)`, and return what it logs.
 
-    Its rollout gives `played`, and it steps this optimizer.
+    Its rollout gives the episodes of `groups`, and it steps this optimizer.
     """
-    envs, run = MagicMock(), MagicMock()
-    envs.tasks.return_value, run.updates.return_value = ["task"], [2]
+    played = [replace(episode, seed=i) for i, group in enumerate(groups) for episode in group]
+    envs, saver, run = MagicMock(), MagicMock(), MagicMock()
+    envs.tasks.return_value, saver.updates.return_value = ["task"], [2]
     run.wants_group.return_value = False
     module = sys.modules[train.func.__module__]
     with (
@@ -202,7 +203,7 @@ def one_update(train, agent, optimizer, played):
         patch.object(torch.optim, "AdamW", return_value=optimizer),
         patch.object(agent.policy, "reference", return_value=agent.reference),
     ):
-        train(agent, envs, run)
+        train(agent, envs, saver, run)
     return run.log.call_args.args[1]
 
 
@@ -235,6 +236,12 @@ def everything(out):
     }
 
 
+def stored_pairs(out):
+    """The pairs that a DeLoop run trains and evaluates on, by split."""
+    (file,) = out.glob("checkpoint/pairs-*.json")
+    return json.loads(file.read_text())
+
+
 def torchrun(*command, succeeds=True):
     """Runs a file on two ranks, which meet on the loopback interface."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -260,7 +267,9 @@ def played(env, task, policy, max_turns=50):
     for t in range(max_turns):
         if (text := policy(env, t)) is None:
             break
-        (action, step), blank = act(env, text), Reply(ids=[], logprobs=[], finish="stop")
+        parsed = env.parse(text)
+        action, step = parsed_action(parsed), checked(env.step(parsed))
+        blank = Reply(ids=[], logprobs=[], finish="stop")
         episode.turns.append(
             Turn(
                 shown=episode.unseen,
@@ -330,7 +339,7 @@ def chat_server(answer):
 
 def refused_early(script, flags, out, capsys, monkeypatch):
     """What a script says as it refuses, which must be before any model is built or loaded."""
-    monkeypatch.setattr(warm_start, "starting_model", None)
+    monkeypatch.setattr(script.module, "warm_start", None)
     with pytest.raises(SystemExit, match="2"):
         script.module.main([*flags, "--out", str(out)])
     return capsys.readouterr().err

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from scripts import SCRIPTS, rows
 
-from common import Policy, gather, load_chat
-from common.model import ranks
+from common.model import Policy, gather, load_chat, ranks
 from common.model.sharding import whole
 from common.model.torch_sampler import TorchSampler
 

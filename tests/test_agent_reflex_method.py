@@ -21,20 +21,9 @@ from helpers import (
 )
 
 import agent_reflex as ar
-from common import (
-    Action,
-    Card,
-    Environments,
-    Policy,
-    Reply,
-    Sample,
-    Skill,
-    UserError,
-    group_metrics,
-    noise,
-    rewind,
-    rule_analyser,
-)
+from agent_reflex import Card, Skill
+from common import Action, Environments, Episode, Reply, Sample, UserError, group_metrics
+from common.model import Policy
 from common.run.warm.demonstrations import demonstrations
 
 ARGS = ar.Args(max_turns=10, max_reply_tokens=8, fault_rate=0.3)
@@ -76,6 +65,10 @@ class Saying:
         pass
 
 
+def unplayed(task, seed, kind, member=0):
+    return Episode(task=task, seed=seed, extra={"kind": kind, "member": member})
+
+
 def play(envs, sampler, args, prefixes, cards=ar.NO_CARDS):
     return ar.rollout(agent_of(chat=sampler.chat, sampler=sampler), envs, args, prefixes, cards)
 
@@ -103,7 +96,7 @@ def test_a_fault_leaves_the_state_unchanged(envs, chat):
     call = f"cancel {min(cells)[0]}"
     for rate, changed in [(1, False), (0, True)]:
         args = replace(ARGS, fault_rate=rate)
-        played = play(envs, Saying(chat, call), args, [ar.empty_prefix("dev-0", 0, "noisy")])
+        played = play(envs, Saying(chat, call), args, [unplayed("dev-0", 0, "noisy")])
         assert (states(envs, played) != [before]) == played[0].turns[0].executed == changed
         assert ("fault" in played[0].as_row()["turns"][0]) != changed
 
@@ -123,21 +116,21 @@ def test_faults_come_at_the_rate_and_evenly_among_those_that_fit(envs, tool, unf
 
 def test_a_crash_is_no_injected_fault(chat):
     with Environments(f"{TOY_ENVS}:Faulty", env_args='{"fault": "raise"}') as envs:
-        prefixes = [ar.empty_prefix("a", 0, kind, i) for i, kind in enumerate(["clean", "noisy"])]
+        prefixes = [unplayed("a", 0, kind, i) for i, kind in enumerate(["clean", "noisy"])]
         args = replace(ARGS, fault_rate=1, max_turns=2)
         crashed, faulted = play(envs, Saying(chat, "bad", "bad"), args, prefixes)
     assert (crashed.end, ar.faults(crashed)) == ("error", [])
     assert (faulted.end, len(ar.faults(faulted))) == ("turn_limit", 2)
-    assert group_metrics([[crashed, faulted]])["errors"] == 1
+    assert group_metrics([crashed, faulted])["errors"] == 1
 
 
 def test_each_kind_of_noise_changes_one_thing_once(envs, chat):
-    args, prefixes = replace(ARGS, fault_rate=1), [ar.empty_prefix("dev-0", 0, "clean")]
+    args, prefixes = replace(ARGS, fault_rate=1), [unplayed("dev-0", 0, "clean")]
     clean, *noisy = (
         play(own, Saying(chat, "orders", "orders"), args, prefixes)[0]
-        for own in [envs, *(noise.Noisy(envs, kind) for kind in noise.KINDS)]
+        for own in [envs, *(ar.Noisy(envs, kind) for kind in ar.NOISE_KINDS)]
     )
-    for kind, episode in zip(noise.KINDS, noisy, strict=True):
+    for kind, episode in zip(ar.NOISE_KINDS, noisy, strict=True):
         same = [a == b for a, b in zip(clean.messages(), episode.messages(), strict=True)]
         assert [i for i, equal in enumerate(same) if not equal] == [1 if "user" in kind else 3]
     assert len({json.dumps(episode.messages()) for episode in noisy}) == 9
@@ -191,9 +184,7 @@ def test_the_rules_find_the_turn_at_which_the_demonstrator_went_wrong(attempts):
     right, count = 0, 0
     for episode, t, _ in ar.agreed(attempts, ar.RuleAnalyser().review(attempts)):
         skipped = [  # it went on as if a failed change had been made
-            i
-            for i, (_, move) in enumerate(rule_analyser.state_action_labels(episode))
-            if move == "move on"
+            i for i, (_, move) in enumerate(ar.state_action_labels(episode)) if move == "move on"
         ]
         if skipped:
             count, right = count + 1, right + (t == skipped[0] < len(episode.turns) - 1)
@@ -236,14 +227,14 @@ def test_a_rewind_restores_the_state_exactly(envs):
         seen.append(states(envs, episodes))
         assert t == 0 or seen[-1] != seen[-2]
     for kind, t, expected in [("sr", 3, 3), ("sr", 2, 2), ("ur", 2, 2), ("ur", 1, 1), ("kr", 2, 0)]:
-        rewound = rewind(envs, [ar.restart(kind, episode, t, "No.") for episode in episodes])
+        rewound = envs.reset([ar.restart(kind, episode, t, "No.") for episode in episodes])
         assert states(envs, rewound) == seen[expected]
 
 
 def test_an_environment_that_does_not_replay_ends_as_an_error(envs, attempts):
     prefix = ar.restart("sr", next(e for e in attempts if e.turns[0].executed), 1)
     other = replace(prefix.turns[0], text="orders" if prefix.turns[0].text == "find" else "{")
-    same, differs = rewind(envs, [prefix, replace(prefix, turns=[other])])
+    same, differs = envs.reset([prefix, replace(prefix, turns=[other])])
     assert (same.end, differs.end) == (None, "error") and "no rewind" in differs.extra["error"]
 
 
@@ -281,19 +272,17 @@ def test_corrections_come_in_four_styles_and_follow_the_card_without_quoting_it(
         skills = [replace(SKILL, recovery=recovery)]
         cards = {name: replace(card, skills=skills) for name, card in CARDS.items()}
         texts = ar.RuleAnalyser().corrections(losses, cards)
-        said[recovery] = dict(
-            zip((rule_analyser.style(loss.episode) for loss in losses), texts, strict=True)
-        )
+        said[recovery] = dict(zip((ar.style(loss.episode) for loss in losses), texts, strict=True))
     assert said["move on"]["a direct correction"] == "No, leave that out."
-    assert set(said["sing"].values()) == {rule_analyser.STYLES["a vague complaint"]}
+    assert set(said["sing"].values()) == {ar.STYLES["a vague complaint"]}
 
 
 def test_a_correction_does_not_take_the_skill_of_a_tool_whose_name_ends_alike(attempts):
     loss, where = next(
         (ar.Attempt(episode, t, ""), where)
         for episode in attempts
-        for t, (where, _) in enumerate(rule_analyser.state_action_labels(episode))
-        if where.endswith("has worked") and rule_analyser.style(episode) == "a direct correction"
+        for t, (where, _) in enumerate(ar.state_action_labels(episode))
+        if where.endswith("has worked") and ar.style(episode) == "a direct correction"
     )
     skills = [
         replace(SKILL, trigger=f"undo_{where}", recovery="repeat the call"),

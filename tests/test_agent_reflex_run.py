@@ -3,16 +3,16 @@
 import json
 import re
 import shutil
+from unittest.mock import MagicMock
 
 import pytest
 from helpers import TOY_ENVS, chat_server, everything, lines
 from scripts import SCRIPTS
 
 import agent_reflex as ar
-from common import StagedRun, UserError, load_chat, noise
-from common.other_models import ask_local, ask_server, json_answers
-from common.run import warm as warm_start
-from common.skill_cards import read_cards
+from common import UserError
+from common.model import Oracle, load_chat
+from common.run import Run
 
 KEY = "sk-0123456789-never-saved"
 SKILL = {"trigger": "an error", "diagnosis": "it passes", "recovery": "zigzag là"}
@@ -56,7 +56,7 @@ def test_a_run_leaves_each_stages_files_and_an_evaluation_after_each(whole):
     phases = [name for name, result in made["eval"].items() if isinstance(result, dict)]
     assert phases == ["before", "rsd", "resft", "after"]
     assert all({"success", "noisy_success"} < made["eval"][phase].keys() for phase in phases)
-    assert list(made["eval"]["after"]["noise"]) == noise.KINDS
+    assert list(made["eval"]["after"]["noise"]) == ar.NOISE_KINDS
     cards = json.loads((whole / "skills.json").read_text())
     assert (cards["version"], cards["analyser"], len(cards["cards"])) == (1, "rules", 1)
 
@@ -101,9 +101,9 @@ def test_a_run_that_is_interrupted_in_every_stage_ends_the_same(
     flags, whole, tmp_path, monkeypatch
 ):
     stops = [("log_episodes", "attempts", 2), ("log_episodes", "reflection", 2)]
-    stops += [("log_step", 3, 1), ("log", 2, 1)]
+    stops += [("append", "resft_metrics.jsonl", 3), ("log", 2, 1)]
     for i, (method, first, count) in enumerate(stops):
-        plain, calls = getattr(StagedRun, method), []
+        plain, calls = getattr(Run, method), []
 
         def stopping(self, *given, plain=plain, calls=calls, first=first, count=count):
             plain(self, *given)
@@ -112,9 +112,9 @@ def test_a_run_that_is_interrupted_in_every_stage_ends_the_same(
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-            patch.setattr(StagedRun, method, stopping)
+            patch.setattr(Run, method, stopping)
             run(["--resume"] if i else flags, tmp_path)
-        assert method != "log_step" or calls == [1, 2, 3]
+        assert method != "append" or len(lines(tmp_path / "resft_metrics.jsonl")) == 3
         assert first != "reflection" or calls.count("attempts") == 1  # only the batch that was lost
     assert everything(resume(tmp_path)) == everything(whole)
 
@@ -165,7 +165,7 @@ def test_an_edited_card_is_checked_before_the_model_loads(whole, tmp_path, capsy
     out = shutil.copytree(whole, tmp_path / "run")
     card_file(out / "skills.json", [CARD | {"skills": [SKILL | {"recovery": None}]}])
     before = everything(out)
-    monkeypatch.setattr("common.run.start.Policy", None)
+    monkeypatch.setattr(ar, "load_agent", None)
     assert "cards.0.skills.0.recovery" in refusal(capsys, ["--resume"], out, "--updates", 3)
     assert everything(out) == before
 
@@ -175,7 +175,7 @@ def test_an_edited_card_is_checked_before_the_model_loads(whole, tmp_path, capsy
     [
         ('{"version": 1,\n"cards": [],}', "line 2"),
         ("[]", "it: Input should be"),
-        ({"version": 2}, "version 2, and this reads 1"),
+        ({"version": 2}, "version: Input should be 1"),
         ({"cards": [CARD | {"skils": []}]}, "cards.0.skils"),
         ({"cards": [CARD | {"bad_patterns": "quitting"}]}, "cards.0.bad_patterns"),
         ({"cards": [CARD | {"environment": "shpo"}]}, "'shpo', and --env has default"),
@@ -186,13 +186,15 @@ def test_a_mistake_in_a_card_is_named(tmp_path, content, message):
     path = tmp_path / "skills.json"
     path.write_text(content) if isinstance(content, str) else card_file(path, **content)
     with pytest.raises(UserError, match=message):
-        read_cards(path, ["default"])
+        ar.read_skills(path, ["default"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_cards_as_editors_save_them_are_the_same(tmp_path, encoding):
     saved = card_file(tmp_path / "saved.json", encoding=encoding)
-    assert read_cards(saved, ["default"]) == read_cards(card_file(tmp_path / "a.json"), ["default"])
+    assert ar.read_skills(saved, ["default"]) == ar.read_skills(
+        card_file(tmp_path / "a.json"), ["default"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -214,7 +216,7 @@ def test_cards_as_editors_save_them_are_the_same(tmp_path, encoding):
 def test_bad_flags_are_refused_before_the_model_loads(
     flags, tmp_path, capsys, monkeypatch, more, message
 ):
-    monkeypatch.setattr(warm_start, "starting_model", None)
+    monkeypatch.setattr(ar, "warm_start", None)
     assert message in refusal(capsys, flags, tmp_path / "run", *more.split())
     assert not (tmp_path / "run").exists()
 
@@ -237,6 +239,10 @@ def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with chat_server(sensible) as mock:
         yield mock
+
+
+def sage(server):
+    return Oracle("sage", server.url, ar.Args(), "--analyser")
 
 
 def test_a_server_that_fails_midway_costs_nothing_and_its_key_is_in_no_file(
@@ -273,26 +279,26 @@ def test_a_server_that_fails_midway_costs_nothing_and_its_key_is_in_no_file(
 def test_a_servers_trouble_is_named(server, answer, message):
     server.answer = lambda question: answer
     with pytest.raises(UserError, match=message):
-        ask_server("sage", server.url)(["?"])
+        sage(server).ask(["?"])
 
 
 def test_a_spent_quota_and_a_cut_answer_are_named_and_no_retry_is_claimed(server, monkeypatch):
     monkeypatch.setattr("common.endpoint.RETRIES", 0)
     server.answer = lambda question: (429, json.dumps({"error": {"message": "Out of credit."}}))
     with pytest.raises(UserError, match="Out of credit") as refused:
-        ask_server("sage", server.url)(["?"])
+        sage(server).ask(["?"])
     assert len(server.asked) == 1 and not re.search("retr|tries|again", str(refused.value))
     cut = {"choices": [{"message": {"content": '{"why": "Bec'}, "finish_reason": "length"}]}
     server.answer = lambda question: (200, json.dumps(cut))
     with pytest.raises(UserError, match="cut at the length limit"):
-        json_answers(
-            ask_server("sage", server.url), "sage", lambda _, make, *key: make(), dict, ["?"]
+        ar.ModelAnalyser(sage(server), MagicMock(**{"has.return_value": False})).answers(
+            dict, ["?"]
         )
 
 
 def test_a_brief_rate_limit_is_waited_out(server):
     server.answer = lambda question: (429, "{}") if len(server.asked) < 3 else "Yes."
-    assert ask_server("sage", server.url)(["?"]) == ["Yes."]
+    assert sage(server).ask(["?"]) == ["Yes."]
 
 
 def test_a_server_that_is_down_is_found_before_the_model_loads(
@@ -301,15 +307,16 @@ def test_a_server_that_is_down_is_found_before_the_model_loads(
     server.shutdown()
     server.server_close()
     monkeypatch.setattr("common.endpoint.RETRIES", 0)
-    monkeypatch.setattr(warm_start, "starting_model", None)
+    monkeypatch.setattr(ar, "warm_start", None)
     said = refusal(capsys, flags, tmp_path, "--analyser", "sage", "--analyser-url", server.url)
     assert f"the analyser at {server.url} cannot be reached" in said
 
 
 def test_a_local_analyser_answers_what_fits_its_context(model_folder, monkeypatch):
-    monkeypatch.setattr("common.other_models.MAX_ANSWER_TOKENS", 8)
-    ask = ask_local(model_folder("llama"), ar.Args(device="cpu", dtype="float32", max_context=50))
-    first, long, again = ask(["page", "?" * 50, "page"])
+    monkeypatch.setattr("common.model.oracle.MAX_ANSWER_TOKENS", 8)
+    args = ar.Args(device="cpu", dtype="float32", max_context=50)
+    oracle = Oracle(model_folder("llama"), "", args, "--analyser")
+    first, long, again = oracle.ask(["page", "?" * 50, "page"])
     assert first == again != long == ""
 
 

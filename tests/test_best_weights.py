@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import TOY_ENVS, agent_of, everything, lines, nudge, torchrun
+from helpers import TOY_ENVS, everything, nudge, stored_pairs, torchrun
 from scripts import SCRIPTS, one_script
 
 import cope
 import deloop
 import roft
-from common.run import best
-from common.run import tensors as checkpoint
+from common.run import Checkpoints, tensors
+from common.run.checkpoints import CLEAR, is_worse
 from common.run.folder import Folder
 
 
@@ -29,14 +29,15 @@ def taught(model_folder, tmp_path_factory):
 
 def wreck(monkeypatch, at, size=1.0):
     """The weights are ruined after that update, as by too high a learning rate."""
-    log = cope.Run.log
+    updates = Checkpoints.updates
 
-    def logged(run, update, *rest):
-        log(run, update, *rest)
-        if update == at:
-            nudge(run.agent.policy.weights().values(), size)
+    def wrecking(saver, *given):
+        for update in updates(saver, *given):
+            yield update
+            if update == at:
+                nudge(saver.policy.weights().values(), size)
 
-    monkeypatch.setattr(cope.Run, "log", logged)
+    monkeypatch.setattr(Checkpoints, "updates", wrecking)
 
 
 def flags_for(script, taught, tmp_path):
@@ -78,12 +79,12 @@ def test_after_a_collapse_the_model_is_the_best_and_both_are_reported(
 def test_the_start_can_be_the_best_and_no_test_task_chooses(
     script, run_on, taught, tmp_path, monkeypatch
 ):
-    tried, trial = [], best.episode_trial
+    tried = []
 
-    def spy(run, play):
-        return trial(run, lambda tasks, seeds: tried.extend(tasks) or play(tasks, seeds))
+    def spy(rollout, *given, trial=cope.episode_trial):
+        return trial(lambda *a: tried.extend(e.task for e in a[3]) or rollout(*a), *given)
 
-    monkeypatch.setattr("common.run.best.episode_trial", spy)
+    monkeypatch.setattr(cope, "episode_trial", spy)
     run = everything(run_on("Doors", f"{flags_for(script, taught, tmp_path)} --lr 0.3"))
     assert run["eval"]["rolled_back_to"] == "the start"
     assert run["weights"] == (taught / "model.safetensors").read_bytes()
@@ -147,8 +148,8 @@ def test_dpo_on_pairs_alone_is_rolled_back_when_it_loses_the_chosen_reply(
     result = json.loads((tmp_path / "run" / "eval.json").read_text())
     assert ("last" in result) == collapses
     assert result["after"]["chosen_logp"] > result["before"]["chosen_logp"] - 2
-    splits = [row["split"] for row in lines(tmp_path / "run" / "checkpoint" / "kept.jsonl")]
-    assert [splits.count(name) for name in ("train", "dev", "held_out")] == [26, 1, 3]
+    splits = stored_pairs(tmp_path / "run")
+    assert [len(splits[name]) for name in ("train", "dev", "held_out")] == [26, 1, 3]
 
 
 def rollbacks(curve, monkeypatch, tmp_path, runs=400):
@@ -156,22 +157,23 @@ def rollbacks(curve, monkeypatch, tmp_path, runs=400):
     policy, rng = SimpleNamespace(rate=0), np.random.default_rng(0)
     folder = Folder(str(tmp_path), resume=False)
     stored = {folder.tensors(99): curve[-1]}
-    monkeypatch.setattr(folder, "commit", lambda: None)
-    monkeypatch.setattr(checkpoint, "save", lambda path, *_: stored.update({path: policy.rate}))
-    monkeypatch.setattr(checkpoint, "load", lambda path, *_: setattr(policy, "rate", stored[path]))
+    monkeypatch.setattr(tensors, "save", lambda path, *_: stored.update({path: policy.rate}))
+    monkeypatch.setattr(tensors, "load", lambda path, *_: setattr(policy, "rate", stored[path]))
 
     def trial(_):
         return [[float(won), 1.0] for won in rng.random(cope.Args.dev_tasks) < policy.rate]
 
     count = 0
     for _ in range(runs):
-        policy.rate, agent = curve[0], agent_of(policy, sampler=policy)
-        run = SimpleNamespace(folder=folder, agent=agent, state={"update": 99}, position=0)
-        keeper = best.BestWeights(run, trial)  # checks the start
-        for update, rate in enumerate(curve):
-            run.position, policy.rate = update, rate
-            keeper.check()
-        count += keeper.beats_last()
+        policy.rate = curve[0]
+        run = SimpleNamespace(folder=folder, args=cope.Args, state={}, commit=int)
+        run.follow_rewards, run.updates_done, run.steps_done = int, 99, 0
+        saver = Checkpoints(run, SimpleNamespace(policy=policy, chat=None))
+        saver.keep_best(trial)  # checks the start
+        for update, rate in enumerate(curve[1:], 1):
+            saver.position, policy.rate = update, rate
+            saver.check(trial)
+        count += saver.has_collapsed()
     return count / runs
 
 
@@ -191,10 +193,10 @@ def test_noise_is_not_taken_for_a_collapse(curve, low, high, monkeypatch, tmp_pa
 
 
 def test_one_or_two_rows_that_flip_are_no_collapse():
-    assert not best.is_worse([[0, 1]] * 2, [[1, 1]] * 2, best.CLEAR)
+    assert not is_worse([[0, 1]] * 2, [[1, 1]] * 2, CLEAR)
 
 
 def test_a_collapse_from_no_successes_shows_in_the_valid_actions():
     able, babbling = [[0, 0.9]] * 32, [[0, 0.1]] * 32
-    assert best.is_worse(babbling, able, best.CLEAR) and not best.is_worse(able, babbling, 0)
-    assert not best.is_worse([[1, 0.1]] * 32, able, 0)
+    assert is_worse(babbling, able, CLEAR) and not is_worse(able, babbling, 0)
+    assert not is_worse([[1, 0.1]] * 32, able, 0)

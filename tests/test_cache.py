@@ -6,7 +6,8 @@ from pathlib import Path
 
 from helpers import command
 
-from common.model.cache import ABOUT, cached
+from common.files import ABOUT
+from common.model.cache import cached
 
 
 def test_it_lists_and_deletes_only_our_unused_models(tmp_path, monkeypatch, capsys):

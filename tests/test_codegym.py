@@ -11,7 +11,8 @@ from scripts import SCRIPTS
 from test_swe import running
 
 import deloop
-from common import Environments, Log, UserError, succeeded
+from common import Environments, UserError, succeeded
+from common.logs import Log
 from common.tasks.codegym import CodeGym
 from common.tasks.codegym.official import BEGIN, END
 from common.tasks.sandbox import Sandbox

@@ -9,7 +9,8 @@ from scripts import one_script, rows
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import common.model.policy
-from common import Policy, Sample
+from common import Sample
+from common.model import Policy
 from common.model.torch_sampler import TorchSampler
 
 

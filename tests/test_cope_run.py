@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -16,8 +17,10 @@ from scripts import SCRIPTS
 from transformers import AutoTokenizer
 
 import cope
-from common import Environments, Policy, forecast_report, parse_args
+from common import Environments, Episode
+from common.model import Policy
 from common.model.torch_sampler import TorchSampler
+from common.run import parse_args
 
 
 @pytest.fixture
@@ -152,9 +155,10 @@ def test_a_batch_without_signal_says_so_and_what_to_try(run, capsys):
 def test_the_signs_of_an_untaught_forecast_are_named():
     healthy = {"groups_without_success": 0.5, "tied_groups": 0.5, "truncated_rate": 0.0}
     healthy["aux_tokens"] = 9
-    assert not list(forecast_report.advice(healthy | {"aux_grad_ratio": 1.4}, cope.Args()))
-    unhealthy = healthy | {"aux_grad_ratio": 12, "truncated_rate": 0.5}
-    ratio, cut = forecast_report.advice(unhealthy, cope.Args())
+    cope.advise(run := MagicMock(), healthy | {"aux_grad_ratio": 1.4})
+    assert not run.warn.called
+    cope.advise(run, healthy | {"aux_grad_ratio": 12, "truncated_rate": 0.5})
+    ratio, cut = (call.args[0] for call in run.warn.call_args_list)
     assert "--warm-start" in ratio and "--aux-coef" in cut
 
 
@@ -171,7 +175,8 @@ def test_a_huge_page_ends_its_episode_and_room_is_kept_for_the_reply(model_folde
     def play(page, **limits):
         envs = Environments(f"{TOY_ENVS}:Coin", env_args=json.dumps({"page": page}))
         args = cope.Args(max_reply_tokens=6, **limits)
-        episode = cope.rollout(agent_of(chat=chat, sampler=sampler), envs, args, ["t"], [0])[0][0]
+        agent = agent_of(chat=chat, sampler=sampler)
+        (episode,) = cope.rollout(agent, envs, args, [Episode(task="t", seed=0)])
         return episode.end, len(episode.turns), episode
 
     assert play("x" * 50_000, max_turns=5, max_context=4096)[:2] == ("context_limit", 1)

@@ -20,7 +20,8 @@ from helpers import (
 )
 
 import cope
-from common import Policy, Sample, UserError
+from common import Sample, UserError
+from common.model import Policy
 from cope import Args
 
 ARGS = Args(temperature=0.7, kl_coef=0.3, entropy_coef=0.2, aux_coef=0.05, minibatches=1)
@@ -208,8 +209,7 @@ def test_the_gradient_ratio_is_that_of_the_two_terms(model_folder, chat):
     policy = Policy(folder)
     agent = agent_of(policy, policy.reference())
     targets = targets_of(groups, chat, ARGS)
-    ratio = cope.forecast_report.grad_ratio(cope.accumulate, targets, agent, 1, ARGS)
-    ratio = ratio["aux_grad_ratio"]
+    ratio = cope.grad_ratio(targets, agent, 1, ARGS)["aux_grad_ratio"]
     assert ratio == pytest.approx(relative_error(gradients[1], gradients[0]), rel=1e-4)
     assert not take_gradient(policy.model).any()
 

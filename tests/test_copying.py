@@ -1,26 +1,27 @@
 """The installed command, and a script or its functions in someone else's code."""
 
 import json
+import os
 import runpy
 import subprocess
 import sys
 import venv
 import zipfile
+from pathlib import Path
 from site import getsitepackages
 
 import pytest
-from helpers import ROOT, TOY_ENVS, command, plain_model, relative_error, write_example
+from helpers import ROOT, TOY_ENVS, command, everything, plain_model, relative_error, write_example
 from scripts import SCRIPTS
 from torch.nn.utils import parameters_to_vector
 
 import cleanagent
 import cope
-from cleanagent import copying
-from common.envs import KNOWN
 
 
-def run(*words, cwd):
-    done = subprocess.run([*map(str, words)], cwd=cwd, capture_output=True, text=True)
+def run(*words, cwd, **variables):
+    env = os.environ | variables
+    done = subprocess.run([*map(str, words)], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
@@ -30,80 +31,71 @@ def files(folder):
 
 
 @pytest.mark.slow
-def test_each_script_runs_and_resumes_from_its_own_copy(script, model_folder, tmp_path):
+def test_each_script_trains_and_resumes_as_one_file_beside_a_foreign_common(
+    script, model_folder, tmp_path
+):
     name = script.module.__name__
-    command("copy", name, tmp_path, "--folder", "support")
-    (tmp_path / "common.py").write_text("raise ImportError('this name is taken')")
-    flags = [*script.flags, "--model", model_folder("llama"), "--dev-tasks", "2", "--out", "run"]
+    command("copy", name, mine := tmp_path / "mine")
+    assert [path.name for path in mine.iterdir()] == [f"{name}.py"]
+    (mine / "common").mkdir()
+    (mine / "common" / "__init__.py").write_text("raise ImportError('this name is taken')")
+    flags = [*script.flags, "--model", model_folder("llama"), "--dev-tasks", "2"]
     default = [*flags, "--env", script.module.Args.env, "--model", "tiny", "--warm-start", "1"]
-    runs = [flags, "--resume --out run --updates 3".split(), [*default, "--eval-only", "--out=b"]]
-    each = (
-        f"import {name}\nfor flags in {[*runs, ['--help']]!r}: {name}.main(flags)"  # one start-up
-    )
-    assert "--resume" in run(sys.executable, "-c", each, cwd=tmp_path)
-    assert "after" in json.loads((tmp_path / "run" / "eval.json").read_text())
-    assert (tmp_path / "b" / "report.html").exists()
+    runs = [[*flags, "--out=run"], "--resume --out run --updates 3".split()]
+    runs += [[*default, "--eval-only", "--out=b"], ["--help"]]
+    each = f"import {name}\nfor flags in {runs!r}: {name}.main(flags)"  # one start-up
+    assert "--resume" in run(sys.executable, "-c", each, cwd=mine, PYTHONPATH=str(ROOT))
+    script.module.main([*flags, "--updates", "3", "--out", str(tmp_path / "ours")])
+    assert everything(mine / "run") == everything(tmp_path / "ours")
+    assert (mine / "b" / "report.html").exists()
 
 
-def test_copy_changes_one_line_and_a_second_script_shares_the_folder(tmp_path):
-    assert set(cleanagent.SCRIPTS) == set(SCRIPTS)
-    for name in ("cope", "agent-reflex"):
-        command("copy", name, tmp_path / "new", "--folder", "support")
-    ours, theirs = ((f / "cope.py").read_text().splitlines() for f in (ROOT, tmp_path / "new"))
-    assert [b for a, b in zip(ours, theirs, strict=True) if a != b] == ["from support import ("]
-    for path in ("LICENSE", "forecast_report.py", "stages.py", "tasks/webshop", "tasks/tools"):
-        assert (tmp_path / "new" / "support" / path).exists()
-
-
-def test_a_copy_has_no_other_method_and_no_other_environment(tmp_path):
-    command("copy", "cope", tmp_path)
-    found = {path.stem for path in (tmp_path / "common").rglob("*")}
-    assert {"webshop", "from_chat", "vllm_sampler"} <= found
-    assert not found & {*KNOWN, "logs", "stages", "credit_report", "small_talk"} - {"webshop"}
-
-
-@pytest.mark.parametrize("env", KNOWN)
-def test_a_copied_environment_has_all_its_files(env):
-    own, copied = ROOT / "common" / "tasks" / env, copying.support_files(ROOT / "cope.py", [env])
-    wanted = set(own.glob("*.py")) or {own.with_suffix(".py")}
-    assert wanted <= copied
-    assert (own.with_name("confine.py") in copied) == (own.with_name("isolation.py") in copied)
-
-
-def test_a_missing_environment_names_the_flag_that_adds_it(tmp_path):
+@pytest.mark.slow
+def test_a_copy_with_its_own_folder_needs_nothing_of_ours(model_folder, tmp_path):
     command("copy", "cope", tmp_path, "--folder", "support")
-    for path in (tmp_path / "cope.py", tmp_path / "support" / "metrics.py"):
-        path.write_text(path.read_text() + "# my edit\n")
-    words = [sys.executable, "cope.py", "--env", "searchqa", "--no-compile"]
-    said = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True).stderr
-    assert "cleanagent copy SCRIPT DIR --folder support --env searchqa" in said
-    before = files(tmp_path)
-    command("copy", "cope", tmp_path, "--folder", "support", "--env", "searchqa")
-    assert files(tmp_path).items() > before.items()
-    assert (tmp_path / "support" / "tasks" / "searchqa" / "engines.py").exists()
+    for name in ("common", "cleanagent"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('this name is taken')")
+    flags = [*SCRIPTS["cope"].flags, "--env", "searchqa", "--model", model_folder("llama")]
+    run(sys.executable, "cope.py", *flags, "--out", "run", cwd=tmp_path)
+    assert "after" in json.loads((tmp_path / "run" / "eval.json").read_text())
 
 
-def test_demos_names_the_flag_that_adds_it_and_then_works(tmp_path):
-    (tmp_path / "demos.json").write_text('[{"role": "user", "content": "Hello"}]')
-    words = [sys.executable, "cope.py", "--model", "tiny", "--demos", "demos.json", "--no-compile"]
-    for more, message in [([], "copy SCRIPT DIR --demos"), (["--demos"], "Took 0 of 1 episodes")]:
-        command("copy", "cope", tmp_path, *more)
-        assert message in subprocess.run(words, cwd=tmp_path, capture_output=True, text=True).stderr
+def test_a_copy_differs_only_in_its_imports_and_names_its_version(script, tmp_path, capsys):
+    assert set(cleanagent.SCRIPTS) == set(SCRIPTS)
+    name, version = script.module.__name__, f"cleanagent-rl {cleanagent.__version__}"
+    command("copy", name.replace("_", "-"), tmp_path)
+    (file,) = tmp_path.iterdir()
+    copied = file.read_text().replace("\nfrom cleanagent.common", "\nfrom common").splitlines()
+    (note,) = (line for line in copied if version in line)
+    assert note.startswith("# ") and version in capsys.readouterr().out
+    assert [line for line in copied if line != note] == (ROOT / file.name).read_text().splitlines()
+    assert "\nfrom common" not in file.read_text()
+
+
+def test_a_second_script_shares_the_folder_which_has_all_of_common(tmp_path):
+    for name in ("cope", "agent-reflex"):
+        command("copy", name, tmp_path, "--folder", "support")
+    assert "\nfrom support.run import" in (tmp_path / "agent_reflex.py").read_text()
+    ours = {path.relative_to(ROOT / "common") for path in files(ROOT / "common")}
+    theirs = {path.relative_to(tmp_path / "support") for path in files(tmp_path / "support")}
+    assert theirs == {path for path in ours if path.suffix != ".pyc"} | {Path("LICENSE")}
 
 
 @pytest.mark.parametrize("theirs", ["cope.py", "common/mine.py", "common.py", "common/records.py"])
-def test_copy_overwrites_and_shadows_nothing(tmp_path, theirs):
+def test_copy_overwrites_and_shadows_nothing(tmp_path, capsys, theirs):
     (tmp_path / theirs).parent.mkdir(exist_ok=True)
     (tmp_path / theirs).write_text("mine")
-    with pytest.raises(SystemExit, match="nothing was copied"):
-        command("copy", "cope", tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        command("copy", "cope", tmp_path, "--folder", "common")
+    assert "nothing was copied" in capsys.readouterr().err
     assert files(tmp_path) == {tmp_path / theirs: b"mine"}
 
 
 @pytest.mark.parametrize("folder", ["my-code", "../up", "class", "cope", "numpy"])
-def test_copy_refuses_a_folder_that_the_script_could_not_import(tmp_path, folder):
-    with pytest.raises(SystemExit, match="--folder"):
+def test_copy_refuses_a_folder_that_the_script_could_not_import(tmp_path, capsys, folder):
+    with pytest.raises(SystemExit, match="2"):
         command("copy", "cope", tmp_path, "--folder", folder)
+    assert "--folder" in capsys.readouterr().err and not files(tmp_path)
 
 
 @pytest.mark.slow
@@ -132,9 +124,7 @@ def test_a_wheel_runs_the_same_scripts_from_anywhere(model_folder, tmp_path):
         assert {top for top in tops if not top.endswith(".dist-info")} == {"cleanagent"}
         assert not [name for name in archive.namelist() if name.endswith(".pyc")]
         for name in SCRIPTS:
-            assert (
-                archive.read(f"cleanagent/scripts/{name}.py") == (ROOT / f"{name}.py").read_bytes()
-            )
+            assert archive.read(f"cleanagent/{name}.py") == (ROOT / f"{name}.py").read_bytes()
 
     venv.create(fresh := tmp_path / "fresh")  # it borrows the dependencies, which take minutes
     (packages,) = fresh.glob("lib/*/site-packages")
@@ -147,5 +137,8 @@ def test_a_wheel_runs_the_same_scripts_from_anywhere(model_folder, tmp_path):
     assert "Report: " in run(installed, "cope", *flags, cwd=tmp_path)
     assert len(list(tmp_path.glob("runs/cope-*/report.html"))) == 1
     assert "No problem" in run(installed, "check", f"{TOY_ENVS}:TaughtCoin", cwd=tmp_path)
-    run(installed, "copy", "roft", "mine", cwd=tmp_path)
-    assert (tmp_path / "mine" / "common" / "report" / "report.html").exists()
+    assert "Report: " in run(installed, "report", *tmp_path.glob("runs/*"), cwd=tmp_path)
+    assert wheel.name.startswith(f"cleanagent_rl-{cleanagent.__version__}-")
+    run(installed, "copy", "cope", "mine", cwd=tmp_path)
+    (tmp_path / "mine" / "common.py").write_text("raise ImportError('this name is taken')")
+    assert "Report: " in run(python, "cope.py", *flags, cwd=tmp_path / "mine")

@@ -17,7 +17,9 @@ from helpers import (
 )
 
 import deloop
-from common import Call, Policy, parse_args
+from common import Call
+from common.model import Policy
+from common.run import parse_args
 from deloop import Args, Target, loop_flags, mine, pair_loss, recoveries
 
 
@@ -99,8 +101,8 @@ def random_pairs(count=6):
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_the_first_dpo_loss_is_ln_2_and_a_step_lowers_it(model_folder, lora_rank):
     policy = Policy(model_folder("llama"), lora_rank=lora_rank)
-    run = MagicMock(**{"updates.return_value": [1, 2]})
-    deloop.train(agent_of(policy, policy.reference()), run, Args(lr=1e-3), random_pairs())
+    saver, run = MagicMock(**{"updates.return_value": [1, 2]}), MagicMock()
+    deloop.train(agent_of(policy, policy.reference()), saver, run, Args(lr=1e-3), random_pairs())
     first, second = (call.args[1] for call in run.log.call_args_list)
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6) and first["reward_accuracy"] == 0
     assert second["loss"] < first["loss"] and second["margin"] > 0

@@ -3,15 +3,15 @@
 import json
 import re
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 
 import pytest
-from helpers import TOY_ENVS, agent_of, everything, lines, user
+from helpers import TOY_ENVS, agent_of, everything, lines, stored_pairs, user
 from scripts import SCRIPTS
 
 import deloop
-from common import Environments, Log, Reply, loop_report, read_logs, read_pairs
+from common import Environments, Episode, Reply
+from common.logs import Log, read_logs, read_pairs
 from common.run import warm as warm_start
 from deloop import Args
 
@@ -46,13 +46,12 @@ def play(chat, texts=SCRIPT, blocker=False, **settings):
     with Environments(f"{TOY_ENVS}:Corridor") as envs:
         args = replace(ARGS, **settings)
         agent = agent_of(chat=chat, sampler=sampler)
-        (episode,) = deloop.rollout(agent, envs, args, ["a"], [0], blocker=blocker)
+        (episode,) = deloop.rollout(agent, envs, args, [Episode(task="a", seed=0)], blocker=blocker)
     return episode, sampler
 
 
 def rollout_metrics(episodes, ignore):
-    find = partial(deloop.find_loops, ignore=ignore)
-    return loop_report.evaluation(episodes, episodes, find, deloop.BLOCKED)
+    return deloop.evaluation_metrics(episodes) | deloop.loop_metrics(episodes, ignore)
 
 
 def said(text):
@@ -72,9 +71,9 @@ def test_a_pair_has_the_prompt_that_the_agent_saw_and_the_loop_is_found_in_the_w
     chat, memory, seen
 ):
     episode, _ = play(chat, memory=memory)
-    log = Log.of(episode)
-    ((loop, recovery),) = deloop.mine(log.calls)
-    pair = deloop.text_pair(log, loop, recovery)
+    loops = deloop.find_loops(Log.of(episode), ())
+    ((loop, recovery),) = loops.pairs
+    pair = deloop.text_pair(loops, loop, recovery)
     assert (pair.prompt, pair.rejected, pair.chosen) == ([user("room 0"), *seen], "on", "wait")
     sampled = deloop.sampled_pair(episode.turns[loop.turn], episode.turns[recovery.turn])
     assert sampled[0].prompt_ids == episode.turns[2].prompt_ids != episode.turns[4].prompt_ids
@@ -203,11 +202,8 @@ def test_training_on_logs_reports_on_held_out_runs_and_resumes_without_the_logs(
     before, after = made["eval"]["before"], made["eval"]["after"]
     assert (before["n"], before["reward_accuracy"], after["reward_accuracy"]) == (2, 0, 1)
     assert after["loss"] < before["loss"] == pytest.approx(0.693147)
-    kept = lines(tmp_path / "whole" / "checkpoint" / "kept.jsonl")
-    prompts = [
-        {tuple(row["pair"][0]["prompt_ids"]) for row in kept if row["split"] == k}
-        for k in ("train", "held_out")
-    ]
+    kept = stored_pairs(tmp_path / "whole")
+    prompts = [{tuple(pair[0]["prompt_ids"]) for pair in kept[k]} for k in ("train", "held_out")]
     assert len(prompts[0]) == 17 and not prompts[0] & prompts[1]
 
 

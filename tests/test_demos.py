@@ -9,7 +9,9 @@ from helpers import TOY_ENVS, everything, refused_early, user
 from scripts import SCRIPTS, one_script
 
 import cope
-from common import Environments, Log, UserError, load_chat
+from common import Environments, UserError
+from common.logs import Log
+from common.model import load_chat
 from common.run import warm as warm_start
 from common.run.warm.logged import Logged, failed
 

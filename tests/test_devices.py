@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import common.model.policy
-from common import Policy
+from common.model import Policy
 from common.model.hardware import pick_dtype
 from common.model.loading import load_model
 from common.model.tree import merge, tree_attention

@@ -96,9 +96,8 @@ def test_calls_that_queue_for_one_core_are_late_but_not_hung():
 def test_search_does_not_start_jax_which_would_take_the_gpu_and_leaves_it_importable(tmp_path):
     (tmp_path / "jax").mkdir()
     (tmp_path / "jax" / "__init__.py").write_text("print('started')")
-    code = (
-        f"import runpy; runpy.run_path({str(ROOT / 'common/tasks/bm25.py')!r}); print(1); import jax"
-    )
+    file = str(ROOT / "common" / "tasks" / "bm25.py")
+    code = f"import runpy; runpy.run_path({file!r}); print(1); import jax"
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
     )

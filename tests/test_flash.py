@@ -9,8 +9,7 @@ from helpers import VOCABULARY, largest_gap, nudge, plain_model, random_samples,
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import common.model.policy
-from common import Policy
-from common.model import flash, flash_cache, memory, network
+from common.model import Policy, flash, flash_cache, memory, network
 from common.model.torch_sampler import TorchSampler
 from common.model.tree import merge, tree_attention
 

@@ -5,9 +5,10 @@ import json
 import pytest
 
 import roft
-from common import UserError, read_logs, read_pairs
+from agent_reflex import read_skills
+from common import UserError
 from common import files as json_files
-from common.skill_cards import read_cards
+from common.logs import read_logs, read_pairs
 from common.tasks.codegym import CodeGym
 from common.tasks.searchqa import SearchQA
 from common.tasks.swe import SWE
@@ -23,7 +24,7 @@ def webshop(path):
 READERS = {
     "logs": lambda path: list(read_logs([str(path)])),
     "pairs": lambda path: read_pairs([str(path)]),
-    "cards": lambda path: read_cards(path, []),
+    "cards": lambda path: read_skills(path, []),
     "searchqa": lambda path: SearchQA(data=str(path)),
     "swe": lambda path: SWE(data=str(path)),
     "codegym": lambda path: CodeGym(data=str(path.parent)),
@@ -68,4 +69,4 @@ def test_a_line_at_the_limits_is_read_and_a_last_one_past_them_is_not_taken_for_
 def test_a_long_prompt_is_refused(tmp_path):
     (path := tmp_path / "prompt.txt").write_text("x" * 100_001)
     with pytest.raises(UserError, match="over 100,000 characters"):
-        roft.retrospection_inputs.read_instruction(str(path), default="")
+        roft.read_instruction(str(path))

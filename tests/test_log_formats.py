@@ -9,8 +9,9 @@ import pytest
 from helpers import ROOT, user
 
 import deloop
-from common import UserError, read_logs
+from common import UserError
 from common import files as json_files
+from common.logs import read_logs
 from common.logs.formats import KNOWN
 from common.logs.wrapping import tool_output
 

@@ -4,10 +4,11 @@ import json
 from dataclasses import replace
 
 import pytest
-from helpers import CHATML, lines, make_tokenizer, user
+from helpers import CHATML, lines, make_tokenizer, stored_pairs, user
 
 import deloop
-from common import Chat, Pair, encode_pair, read_pairs
+from common import Chat
+from common.logs import Pair, encode_pair, read_pairs
 from common.logs.edits import changes_files
 
 
@@ -96,7 +97,7 @@ def test_repeats_are_marked_and_the_papers_counts_stay(logs, tmp_path, capsys, m
 def test_a_repeat_after_a_change_is_trained_only_on_request(logs, tmp_path, capsys, more, used):
     quick = ["--model", "tiny", "--updates", "1", "--no-compile", "--device", "cpu"]
     deloop.main([*logs, *more, *quick, "--out", str(out := tmp_path / "out")])
-    assert len(lines(out / "checkpoint" / "kept.jsonl")) == used
+    assert sum(map(len, stored_pairs(out).values())) == used
     assert len(lines(out / "pairs.jsonl")) == 6
     assert capsys.readouterr().out.count("2 of 6 pairs repeat a call after a file change") == (
         used < 6

@@ -8,8 +8,9 @@ from helpers import lines, user
 from scripts import SCRIPTS
 
 import deloop
-from common import UserError, read_logs, read_pairs
+from common import UserError
 from common import files as json_files
+from common.logs import read_logs, read_pairs
 
 # One run in every format: a call, the same again with its arguments turned round, then another.
 STEPS = [

@@ -22,9 +22,10 @@ from transformers import AutoModelForCausalLM
 import common.model.policy
 import cope
 from benchmarks.random_model import SHAPES
-from common import Policy, Sample, parse_args
-from common.model import flash_cache, kv, memory, network, torch_sampler, tree
+from common import Sample
+from common.model import Policy, flash_cache, kv, memory, network, torch_sampler, tree
 from common.model.torch_sampler import TorchSampler
+from common.run import parse_args
 
 # What is free on each card once CUDA has started, and its dtype. A T4 has no bfloat16.
 CARDS = {16: (15.3, "float32"), 24: (23.3, "bfloat16"), 80: (84.0, "bfloat16")}

@@ -16,7 +16,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
 
 import cope
-from common import Environments, Run, UserError, parse_args
+from common import Environments, UserError
+from common.run import Checkpoints, parse_args
 from common.run import tensors as checkpoint
 
 
@@ -81,14 +82,14 @@ def test_a_released_run_resumes_with_its_weights_and_its_optimizer(script, relea
     out = released / script.module.__name__
     dcp_to_torch_save(out / "checkpoint" / "update-2", released / "whole.pt")  # torch's own reader
     stored, old, found = torch.load(released / "whole.pt"), everything(out), []
-    updates = Run.updates
+    updates = Checkpoints.updates
 
-    def spy(run, last, optimizer):
-        for update in updates(run, last, optimizer):
-            found.append(copy.deepcopy(checkpoint.contents(run.agent.policy, optimizer)))
+    def spy(saver, last, optimizer):
+        for update in updates(saver, last, optimizer):
+            found.append(copy.deepcopy(checkpoint.contents(saver.policy, optimizer)))
             yield update
 
-    monkeypatch.setattr(Run, "updates", spy)
+    monkeypatch.setattr(Checkpoints, "updates", spy)
     for last in ("3", "4"):
         script.module.main(["--resume", "--out", out.name, "--updates", last])
     del stored["optimizer"]["param_groups"]

@@ -24,7 +24,8 @@ import agent_reflex
 import cope
 import roft
 import trca
-from common import Card, Episode, Policy, Skill, Step
+from agent_reflex import Card, Skill
+from common.model import Policy
 from common.run import tensors as checkpoint
 
 A, B, C = "a! search[red]", "b! click[red]", "c! click[buy now]"
@@ -49,11 +50,8 @@ def learn(name, groups, policy, optimizer, chat, cards=None, **settings):
         args = replace(args, minibatches=settings.get("minibatches", 1), advantage="grpo")
         train = partial(trca.train, args=args, rubric=trca.GENERIC)
         return one_update(train, agent, optimizer, groups)
-    # Its rollout gives one flat list, so shorter groups are padded with episodes that never ran.
-    lost = Episode(task="", seed=0, start=Step(messages=[]), end="outage", extra={"kind": "clean"})
-    episodes = [episode for own in groups for episode in [*own, lost][:3]]
-    train = partial(agent_reflex.orpo, args=replace(args, group_size=3), cards=cards or {})
-    return one_update(train, agent, optimizer, episodes)
+    train = partial(agent_reflex.orpo, args=args, cards=cards or {})
+    return one_update(train, agent, optimizer, groups)
 
 
 @pytest.fixture
@@ -110,8 +108,7 @@ def test_a_batch_with_no_signal_leaves_weights_and_adam_as_they_were(
 
 def test_roft_takes_no_step_when_no_retrospection_is_kept(policy, chat, monkeypatch):
     optimizer = torch.optim.AdamW(policy.weights().values(), 1e-2)
-    train = partial(roft.train, args=roft.Args(), tasks=["task"], instruction="")
-    monkeypatch.setattr(roft.retrospection_report, "save", lambda *_: {})
+    train = partial(roft.train, args=roft.Args(), plan=roft.Plan("", ["task"]))
     snapshots = []
     for target in (roft.Target(prompt_ids=[5, 6], ids=[7, 8], weights=[1.0, 1.0]), None):
         written = [roft.Retrospection(0, [], "", target)]

@@ -12,8 +12,9 @@ from helpers import ROOT, TOY_ENVS, everything, lines
 from safetensors import SafetensorError
 from scripts import one_script
 
-from common import Environments, Policy
-from common.envs.outages import is_outage
+from common import Environments
+from common.errors import is_outage
+from common.model import Policy
 from common.run.warm.demonstrations import demonstrations
 
 

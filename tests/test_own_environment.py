@@ -11,7 +11,8 @@ from helpers import CHATML, TOY_ENVS, lines, make_tokenizer, refused_early, writ
 from scripts import SCRIPTS
 
 import cope
-from common import Environments, load_chat
+from common import Environments
+from common.model import load_chat
 from common.run.warm.demonstrations import demonstrations, with_tokens
 
 MISTAKES = """

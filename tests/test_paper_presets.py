@@ -5,14 +5,15 @@ authors' launcher. We know TRCA's and DeLoop's papers from summaries, so they ha
 """
 
 import json
-import tomllib
 
 import pytest
-from helpers import ROOT, lines
+from helpers import lines
 from scripts import SCRIPTS
 
-from common import Environments, parse_args
+from common import Environments
+from common.run import parse_args
 from common.run.departures import departures
+from common.run.presets import paper_args
 
 COPE = {
     "section 5.3, 6 and 9": {
@@ -108,10 +109,6 @@ PAPERS = {
         },
     },
 }  # fmt: skip
-REPORTS = {
-    "cope": "forecast", "trca": "credit", "roft": "retrospection", "agent_reflex": "fault",
-    "deloop": "loop",
-}  # fmt: skip
 
 
 def parsed(name, *flags):
@@ -120,9 +117,9 @@ def parsed(name, *flags):
 
 
 def header(name, *flags):
-    args, report = parsed(name, *flags), getattr(SCRIPTS[name].module, f"{REPORTS[name]}_report")
+    args, module = parsed(name, *flags), SCRIPTS[name].module
     with Environments.from_args(args) as envs:
-        return "\n".join(departures(args, envs, report.REPORT))
+        return "\n".join(departures(args, paper_args(args, module.PRESETS), envs, module.ABOUT))
 
 
 @pytest.mark.parametrize(("name", "env"), PAPERS)
@@ -179,10 +176,10 @@ def test_the_header_of_a_small_run_names_its_model_pages_prompt_and_start():
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_each_condition_of_a_departure_can_hold(name):
-    known = tomllib.loads((ROOT / "common" / f"{name}_departures.toml").read_text())
+    about = SCRIPTS[name].module.ABOUT
     flags = {"--" + field.replace("_", "-") for field in vars(parsed(name))}
-    words = {word.partition("=")[0] for key in known["departures"] for word in key.split()}
-    assert words <= {*known["benchmarks"], *flags, "built-in"}
+    words = {word.partition("=")[0] for key in about.departures for word in key.split()}
+    assert words <= {*about.benchmarks, *flags, "built-in"}
 
 
 def test_evaluation_has_its_own_turn_limit_and_temperature(script, model_folder, tmp_path):

@@ -9,7 +9,8 @@ from helpers import (
     take_gradient,
 )
 
-from common import Policy, Sample, UserError
+from common import Sample, UserError
+from common.model import Policy
 from common.model.network import Network
 from common.model.tree import merge
 

@@ -13,7 +13,8 @@ from helpers import ROOT, agent_of, plain_logprobs, plain_model, scripted
 import roft
 from benchmarks import card_effect, probing
 from benchmarks import retrospection_effect as probe
-from common import Policy, Reply, Sample
+from common import Reply, Sample
+from common.model import Policy
 from common.model.torch_sampler import TorchSampler
 
 

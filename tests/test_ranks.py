@@ -10,8 +10,7 @@ from rank_cases import CASES, PAIRS, compute
 from scripts import ANY_BATCH, one_script
 from torch.nn.utils import parameters_to_vector
 
-from common import share
-from common.model import ranks
+from common.model import ranks, share
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 

@@ -14,8 +14,10 @@ import agent_reflex
 import cope
 import deloop
 import trca
-from common import Environments, Log, Move, Reply, Rewards, outcomes, score, succeeded
+from cleanagent.commands.results import record
+from common import Environments, Move, Reply, Rewards, outcomes, score, succeeded
 from common.envs.check import check
+from common.logs import Log
 
 LOCKS = ROOT / "tests" / "locks.py"
 WIN, LATE, EARLY = "123", "129", "9"  # keys that are pressed on the code 123
@@ -151,7 +153,7 @@ def test_a_later_return_that_is_not_0_or_1_withdraws_the_success_rate(script, ru
 
 
 @one_script
-def test_rows_that_were_logged_before_that_lose_their_success_too(script, run_on):
+def test_the_success_of_rows_that_were_logged_before_that_is_never_drawn(script, run_on):
     out = run_on("Uneven", "--tasks-per-update 1", payoffs=[1, 0, 0])
     stored = json.loads((out / "args.json").read_text())
     stored["args"]["env_args"] = '{"payoffs": [2, 3, 4]}'
@@ -159,7 +161,10 @@ def test_rows_that_were_logged_before_that_lose_their_success_too(script, run_on
     for updates in ("3", "4"):
         script.module.main(["--resume", "--out", str(out), "--updates", updates])
     assert [row["update"] for row in lines(out / "metrics.jsonl")] == [1, 2, 3, 4]
-    assert "success" not in numbers_in(out)
+    assert ["success" in row for row in lines(out / "metrics.jsonl")] == [True, True, False, False]
+    assert "success" not in (out / "eval.json").read_text() + json.dumps(record(out))
+    drawn = re.findall(r"<figure>\s*<b>(.*?)</b>", (out / "report.html").read_text())
+    assert "score" in drawn and not [name for name in drawn if "success" in name]
 
 
 def test_no_json_file_holds_nan(script, run_on):

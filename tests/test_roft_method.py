@@ -18,8 +18,8 @@ from helpers import (
 )
 
 import roft
-from common import Policy, Reply, Sample, Step, load_chat, mean_attention
-from common.model import attention
+from common import Reply, Sample, Step
+from common.model import Policy, attention, load_chat, mean_attention
 from common.run.warm.tiny import build_tiny
 from roft import Args, Target
 
@@ -175,9 +175,7 @@ def test_the_collapse_rule_is_the_papers(lengths, verdict):
 def test_prose_is_told_from_actions_and_code():
     prose = ["I didn't run the tests, so the bug stayed.", "The `total` function was wrong. Sorry"]
     others = ["read a.py", "search[red wool blanket for a bed]", "def f(a, b): return a + b.", ""]
-    assert all(map(roft.retrospection_report.is_prose, prose)) and not any(
-        map(roft.retrospection_report.is_prose, others)
-    )
+    assert all(map(roft.is_prose, prose)) and not any(map(roft.is_prose, others))
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3.5", "gemma2", "mistral"])

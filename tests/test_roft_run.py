@@ -8,7 +8,7 @@ from torch.nn.utils import parameters_to_vector
 
 import roft
 from benchmarks import role_kl, turn_credit
-from common import Reply, retrospection_report
+from common import Reply
 from common.model.torch_sampler import TorchSampler
 from common.run import warm as warm_start
 from common.tasks.swe import SWE, generated
@@ -139,16 +139,16 @@ def test_two_collapsed_batches_in_a_row_stop_the_run_also_across_a_resume(
 
 
 def test_a_resume_drops_the_retrospections_after_the_checkpoint(run, monkeypatch, tmp_path):
-    whole, advice = run(name="whole"), retrospection_report.advice
+    whole, advice = run(name="whole"), roft.advise
 
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(retrospection_report, "advice", interrupt)
+    monkeypatch.setattr(roft, "advise", interrupt)
     with pytest.raises(SystemExit):
         run()
     assert lines(tmp_path / "run" / "retrospections.jsonl")
-    monkeypatch.setattr(retrospection_report, "advice", advice)
+    monkeypatch.setattr(roft, "advise", advice)
     roft.main(["--resume", "--out", str(tmp_path / "run")])
     assert everything(tmp_path / "run") == whole
 

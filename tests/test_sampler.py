@@ -11,8 +11,8 @@ import pytest
 import torch
 from helpers import ROOT, VOCABULARY, largest_gap, nudge, plain_model, random_samples, user
 
-from common import Policy, UserError, load_chat
-from common.model import memory, vllm_sampler
+from common import UserError
+from common.model import Policy, load_chat, memory, vllm_sampler
 from common.model.hardware import pick_sampler
 from common.model.torch_sampler import TorchSampler, draw
 

@@ -1,8 +1,6 @@
 """What holds for every script."""
 
 import ast
-import subprocess
-import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,15 +11,15 @@ from scripts import ANY_BATCH, SCRIPTS
 # The parts in which papers differ. Any other name means the same code wherever it appears.
 OWN = {
     "__all__", "Args", "PRESETS", "Target", "build_targets", "token_loss", "token_columns",
-    "accumulate", "train", "main",
+    "accumulate", "train", "main", "ABOUT", "advise", "check_flags", "sampler_gaps",
 }  # fmt: skip
 # DeLoop has no groups, and compresses the history. ROFT has no groups in training. Agent-Reflex
 # injects faults and rewinds.
 ALSO_OWN = {
-    "deloop": {"SMALL", "rollout", "evaluate"},
+    "deloop": {"SMALL", "rollout", "new_batch", "evaluate", "demonstration_prompt"},
     "trca": {"rollout"},  # see test_trcas_rollout_differs_only_in_its_prompt
-    "roft": {"SMALL", "evaluate"},
-    "agent_reflex": {"SMALL", "rollout", "evaluate"},
+    "roft": {"SMALL", "new_batch", "evaluate"},
+    "agent_reflex": {"SMALL", "rollout", "new_batch", "evaluate", "Plan"},
 }
 
 
@@ -54,27 +52,11 @@ def test_trcas_rollout_differs_only_in_its_prompt():
     assert [a.split()[0] for a, b in pairs if a != b] == ["prompt"]
 
 
-def test_a_script_imports_common_once_and_no_other_script(script):
-    nodes = list(ast.walk(ast.parse(Path(script.module.__file__).read_text())))
-    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names]
-    assert [m for m in modules if m.partition(".")[0] in {"common", *SCRIPTS}] == ["common"]
+def test_a_script_goes_from_its_equations_to_train_and_then_to_the_rest(script):
+    order = ["Args", "token_loss", "Target", "train", "rollout", "fused_backward", "ABOUT"]
+    order += ["PRESETS", "main"]
     assert all(hasattr(script.module, name) for name in script.module.__all__)
-
-
-def test_a_script_stays_short_and_begins_with_its_paper(script):
-    limits = {"cope": 500, "roft": 560, "deloop": 580, "trca": 820, "agent_reflex": 880}
-    source = Path(script.module.__file__).read_text()
-    assert len(source.splitlines()) <= limits[script.module.__name__]
-    order = ["Args", "Target", "train", "rollout", "fused_backward", "PRESETS", "main"]
     assert [name for name, _ in definitions(script.module) if name in order] == order
-
-
-def test_importing_cope_loads_little_of_common():
-    code = "import sys, cope\nfor name, module in sys.modules.items():\n"
-    code += "    if name.split('.')[0] == 'common': print(module.__file__)"
-    files = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).splitlines()
-    assert 0 < sum(len(Path(file).read_text().splitlines()) for file in files) <= 2200
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -170,8 +170,8 @@ def test_success_is_reported_for_each_set(tmp_path, model_folder, monkeypatch, c
         "<b>": {"success": 0, "score": 0, "n": 2},
     }
     report = (tmp_path / "run" / "report.html").read_text()
-    assert re.search(r"a: success +│ 100.0%", capsys.readouterr().out)
-    assert "&lt;b&gt;: success</td><td>0.0%" in report
+    assert re.search(r"a \(n = \d+\): success +│ 100.0%", capsys.readouterr().out)
+    assert "&lt;b&gt; (n = 2): success</td><td>0.0%" in report
 
 
 def contents_of(env):

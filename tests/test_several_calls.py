@@ -9,7 +9,7 @@ import pytest
 from helpers import say
 
 import agent_reflex as ar
-from common import Environments, UserError, error_step, failed_calls, rewind
+from common import Environments, UserError
 from common.tasks.tools import Tools
 from common.tasks.webshop import WebShop
 
@@ -53,7 +53,7 @@ def test_each_call_fails_independently_at_the_fault_rate(envs):
     for member, episode in enumerate(episodes):
         episode.extra["member"] = member
     say(envs, episodes, ["\n".join(solution(task)[0][:1] * 5)] * 40, partial(ar.inject, rate=0.3))
-    counts = [len(failed_calls(episode)) for episode in episodes]
+    counts = [len(ar.faults(episode)) for episode in episodes]
     assert 45 <= sum(counts) <= 75 and {1, 2, 3} <= set(counts)
     for episode, count in zip(episodes, counts, strict=True):
         texts = [message["content"] for message in episode.turns[0].step.messages]
@@ -65,12 +65,12 @@ def test_a_failed_call_changes_nothing_also_after_a_rewind(envs):
     calls, _ = solution(task)
 
     def fail_last(episode, action):
-        return error_step(episode, "Error 500.", fault=500) if action.index == 2 else None
+        return ar.error_step(episode, "Error 500.", fault=500) if action.index == 2 else None
 
     (played,) = envs.start([task], [0])
     say(envs, [played], ["\n".join(calls)], fail_last)
-    assert failed_calls(played) == [(calls[2].split()[0], 500)]
-    stops, retries = rewind(envs, [played, played])
+    assert played.turns[0].intercepted == [(calls[2].split()[0], {"fault": 500})]
+    stops, retries = envs.reset([played, played])
     say(envs, [stops, retries], ["Done.", calls[2]])
     say(envs, [retries], ["Done."])
     assert (stops.turns[-1].step.success, retries.turns[-1].step.success) == (False, True)

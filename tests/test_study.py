@@ -10,7 +10,7 @@ from scripts import SCRIPTS
 from benchmarks import study
 from benchmarks.study_parts import claims, figures
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, Experiment
-from common import parse_args
+from common.run import parse_args
 
 
 def arm(before, after, **curves):

@@ -6,8 +6,6 @@ from types import ModuleType, SimpleNamespace
 import pytest
 from scripts import one_script
 
-from common.run import warm as warm_start
-
 
 @pytest.fixture
 def wandb(monkeypatch):
@@ -34,7 +32,7 @@ def test_without_a_login_a_run_is_refused_before_the_warm_start(
     script, wandb, tmp_path, capsys, monkeypatch
 ):
     wandb.logged_in = False
-    monkeypatch.setattr(warm_start, "starting_model", None)
+    monkeypatch.setattr(script.module, "warm_start", None)
     with pytest.raises(SystemExit, match="2"):
         script.module.main([*script.flags, "--track", "--out", str(tmp_path / "run")])
     said = capsys.readouterr().err

@@ -18,7 +18,8 @@ from helpers import (
 )
 
 import trca
-from common import Policy, Sample
+from common import Sample
+from common.model import Policy
 from trca import Args
 
 
@@ -213,7 +214,7 @@ def test_loss_and_gradient_are_those_of_plain_forwards(
 def test_the_diagnostics_by_hand(chat):
     groups = [[episode_of(chat, "a f", True), episode_of(chat, "a q")], [episode_of(chat, "z")]]
     credits = [trca.assign_credit(group, LETTERS, Args()) for group in groups]
-    metrics = trca.credit_report.metrics(groups, credits, LETTERS)
+    metrics = trca.credit_metrics(groups, credits, LETTERS)
     assert {name: value for name, value in metrics.items() if value} == pytest.approx(
         {
             "failed_rollouts": 2 / 3,

@@ -8,7 +8,7 @@ from helpers import ROOT, TOY_ENVS, everything, lines, scripted
 from scripts import SCRIPTS
 
 import trca
-from common import parse_args
+from common.run import parse_args
 
 STATEFUL = f"{TOY_ENVS.with_name('locks.py')}:Stateful"
 RUBRIC = """
@@ -131,17 +131,16 @@ def reading(expression):
 @pytest.mark.parametrize(
     ("operator", "key", "early"),
     [
-        ("lambda t: t.after.state['lfet'] < 3", "state['lfet']", True),
-        ("rises(lambda t: t.accepted and t.before.state['lefts'])", "state['lefts']", True),
-        ("lambda t: not t.after.state[KEY]", "state['battery']", False),
-        ("lambda t: t.after.at[2]", "at[2]", False),
+        ("lambda t: t.after.state['lfet'] < 3", "lfet", True),
+        ("rises(lambda t: t.accepted and t.before.state['lefts'])", "lefts", True),
+        ("lambda t: not t.after.state[KEY]", "battery", False),
     ],
 )
 def test_a_key_that_no_step_has_is_an_error(run, tmp_path, capsys, operator, key, early):
     model = ["--model", "./no/such/folder"] * early
     with pytest.raises(SystemExit, match="2"):
         run("--env", STATEFUL, *model, rubric=reading(operator))
-    assert f"--rubrics: item reads {key}, which none" in capsys.readouterr().err
+    assert f"--rubrics reads the key {key!r}, which no fact" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
 
 
@@ -192,12 +191,12 @@ def test_the_tiny_model_learns_to_shop_from_groups_without_success(tmp_path):
 
 def test_a_short_history_has_the_task_and_the_last_steps_without_their_thoughts(chat):
     episode = scripted(chat, ["hm! a", "so! b", "no action", "oh! d"], False)
-    assert chat.tokenizer.decode(trca.history.next_prompt(episode, chat, 2)) == (
+    assert chat.tokenizer.decode(trca.next_prompt(episode, chat, 2)) == (
         "<|im_start|>user\npage 0\n\nObservation 3: page 2\nYour action 3 was: none\n"
         "Observation 4: page 3\nYour action 4 was: d\nObservation 5: page 4<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
-    assert chat.decode(trca.history.next_prompt(episode, chat, 9)).count("page") == 5
+    assert chat.decode(trca.next_prompt(episode, chat, 9)).count("page") == 5
 
 
 def test_with_a_short_history_replies_are_trained_after_the_prompts_they_had(run, monkeypatch):

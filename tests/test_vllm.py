@@ -11,7 +11,8 @@ import torch
 from helpers import ROOT, VOCABULARY, lines, torchrun
 from scripts import ANY_BATCH, SCRIPTS
 
-from common import Policy, Sample
+from common import Sample
+from common.model import Policy
 from common.model.vllm_sampler import VllmSampler
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]

@@ -3,7 +3,8 @@ from unittest.mock import MagicMock, patch
 import pytest
 
 import cope
-from common import Environments, Run, parse_args
+from common import Environments
+from common.run import parse_args
 from common.run import warm as warm_start
 from common.run.warm.demonstrations import demonstrations, kept_demonstrations
 from common.tasks.webshop import WebShop
@@ -18,10 +19,10 @@ class Started(Exception):
 def start(more=""):
     """Run cope.py up to where it would load its starting model, and return that folder."""
 
-    def stop(run, **_):
-        raise Started(run.state["start"])
+    def stop(folder, *_, **__):
+        raise Started(folder)
 
-    with patch.object(Run, "load_agent", stop), pytest.raises(Started) as started:
+    with patch.object(cope, "load_agent", stop), pytest.raises(Started) as started:
         cope.main(f"{FLAGS} --no-compile {more}".split())
     return started.value.args[0]
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PrinterCallback
 from trl import DPOConfig, DPOTrainer
 
 import deloop
-from common import load_chat
+from common.model import load_chat
 
 from .measure import Work
 from .our_step import offline_agent, offline_step, running_adamw

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import cope
-from common import Output
+from common.model import Output
 
 from .measure import Contender, Work
 

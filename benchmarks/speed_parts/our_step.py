@@ -9,24 +9,32 @@ import torch
 from torch import Tensor, nn
 
 import cope
-from common import Agent, Environments, Episode, Policy, UserError, load_chat
+import deloop
+import roft
+from common import Environments, Episode, UserError, outcomes, usable_groups
+from common.model import Agent, Policy, load_chat
 from common.model.sampler import load_sampler
 from common.model.tree import merge
+from common.run import RunArgs
 
 from .measure import Figures, Work, clock
 
 Groups = list[list[Episode]]
+Args = cope.Args | deloop.Args | roft.Args
 
 
 def play(agent: Agent, args: cope.Args) -> Groups:
     env = f"{Path(__file__).with_name('filler.py')}:Filler"
     with Environments(env, env_args=json.dumps({"turns": args.max_turns})) as envs:
-        tasks = envs.tasks("train")[: args.tasks_per_update]
-        seeds = list(range(len(tasks)))
-        return cope.rollout(agent, envs, args, tasks, seeds, args.group_size)
+        planned = [
+            Episode(task=task, seed=seed, extra={"member": member})
+            for seed, task in enumerate(envs.tasks("train")[: args.tasks_per_update])
+            for member in range(args.group_size)
+        ]
+        return usable_groups(cope.rollout(agent, envs, args, planned))
 
 
-def running_adamw(weights: Iterable[nn.Parameter], args: Any) -> torch.optim.Optimizer:
+def running_adamw(weights: Iterable[nn.Parameter], args: Args) -> torch.optim.Optimizer:
     """With its state in place, as in every step of a run but the first."""
     optimizer = torch.optim.AdamW(weights, args.lr, weight_decay=0, fused=True)
     for weight in optimizer.param_groups[0]["params"]:
@@ -36,7 +44,7 @@ def running_adamw(weights: Iterable[nn.Parameter], args: Any) -> torch.optim.Opt
     return optimizer
 
 
-def offline_step(accumulate: Any, data: Any, agent: Agent, args: Any) -> Work:
+def offline_step(accumulate: Any, data: Any, agent: Agent, args: Args) -> Work:
     """One update on given data, with a script's `accumulate`."""
     optimizer = running_adamw(agent.policy.weights().values(), args)
 
@@ -47,10 +55,9 @@ def offline_step(accumulate: Any, data: Any, agent: Agent, args: Any) -> Work:
     return step
 
 
-def offline_agent(args: Any) -> Agent:
-    policy = Policy.from_args(args.model, args)
+def offline_agent(args: RunArgs) -> Agent:
     no_sampler: Any = None  # one would hold a copy of the weights
-    return Agent(policy, load_chat(args.model), no_sampler)
+    return Agent(Policy.from_args(args.model, args), load_chat(args.model), no_sampler)
 
 
 def our_step(args: cope.Args, played: Groups) -> Work:
@@ -64,7 +71,7 @@ def our_step(args: cope.Args, played: Groups) -> Work:
         began = clock()
         played[:] = play(agent, args)
         rollout = clock() - began
-        if cope.group_metrics(played)["tied_groups"]:
+        if any(len(set(outcomes(group))) == 1 for group in played):
             raise UserError("a group is tied, and skipping it would be less work than TRL's")
         targets = [t for g in played for t in cope.build_targets(g, 1 / len(played), chat, args)]
         cope.accumulate(targets, agent, args)

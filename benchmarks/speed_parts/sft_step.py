@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, PrinterCallback
 from trl import SFTConfig, SFTTrainer
 
 import roft
-from common import load_chat
+from common.model import load_chat
 
 from .measure import Work
 from .our_step import offline_agent, offline_step, running_adamw

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
 import cope
-from common import Agent, Reply, load_chat
+from common import Reply
+from common.model import Agent, load_chat
 
 from .measure import Figures, Work, clock
 from .our_step import Groups, play, running_adamw

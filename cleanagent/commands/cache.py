@@ -6,12 +6,13 @@ import shutil
 import time
 from pathlib import Path
 
+import tyro
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from common.errors import UserError, printable
-from common.model.cache import ABOUT, cache_home
+from common.errors import UserError, plain_errors, printable
+from common.files import ABOUT, cache_home
 
 OURS = re.compile(r"(warm|tiny|demonstrations)-[0-9a-f]{16}")
 
@@ -47,3 +48,8 @@ def cache(clear: bool = False, older_than: float = 0) -> None:
     if listed:
         Console().print(table)
     print(f"{'Deleted ' * clear}{len(listed)} folders, {total:,.0f} MB, in {cache_home()}")
+
+
+@plain_errors()
+def main(words: list[str]) -> None:
+    tyro.cli(cache, prog="cleanagent cache", args=words)

@@ -8,15 +8,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import tyro
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from common import UserError
+from common import UserError, plain_errors
 from common.errors import printable
 from common.metrics import ABOUT_SUCCESS
-from common.run.migrations import migrated, script_of
-from common.settings import RESUMABLE, flag
+from common.settings import RESUMABLE, flag, migrated, script_of
 from common.text import reading
 
 from . import plots
@@ -227,3 +227,8 @@ def compare(
         records = {n: [r.record for r in g.values()] for n, g in zip(names, groups, strict=True)}
         plots.draw(records, drawn, "", out)
         print(f"Curves: {out}")
+
+
+@plain_errors()
+def main(words: list[str]) -> None:
+    tyro.cli(compare, prog="cleanagent compare", args=words)

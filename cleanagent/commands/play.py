@@ -7,27 +7,27 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
+import tyro
 from tqdm import tqdm
 
-from common import (
-    Count, Environments, Episode, Move, Positive, Rewards, UserError, draw_batch, result_of, score,
-    stable_seed, succeeded,
-)  # fmt: skip
+from common import Environments, Episode, Move, Rewards, UserError, draw_batch, stable_seed
 from common.endpoint import Refused
 from common.envs import LIMITS
+from common.envs.outages import retried
+from common.errors import plain_errors, printable
 from common.files import json_records
-from common.envs.outages import with_retries
-from common.text import reading
-from common.errors import printable
 from common.logs.log import stored_episode
-from common.metrics import wilson_interval
+from common.metrics import result_of, wilson_interval
 from common.redaction import public_settings
+from common.rewards import score, succeeded
 from common.run.folder import Folder, write_json
-from common.settings import check_numbers, flag
+from common.settings import Count, Positive, RunArgs, check_numbers, flag
+from common.text import reading
 
 from . import players
 
 MAY_CHANGE = {"tasks", "out", "url", "concurrency", "device", "env_timeout"}  # when a play goes on
+SHARED = "env env_args data env_timeout max_context thinking device model".split()
 DAMAGED = "Choose another --out."
 
 
@@ -145,7 +145,7 @@ def play_all(
     size, before = args.concurrency if args.model else 1, len(kept.episodes)
     with tqdm(desc="episodes", total=len(todo), disable=not args.model) as progress:
         for first in range(0, len(todo), size):
-            with_retries(envs, batch, todo[first : first + size])
+            retried(envs, batch, todo[first : first + size])
             if len(refusals) >= 8 and len(kept.episodes) == before:  # it is not about one task
                 break
     if missing := len(todo) - len(kept.episodes) + before:
@@ -172,19 +172,23 @@ def play(args: PlayArgs) -> None:
     if args.url and not args.model:
         raise UserError("--url needs --model, the name of a model on that server")
     args = replace(args, out=args.out or f"runs/play-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
-    player: players.Player | None = players.RemoteModel(args) if args.url else None
-    with Environments.from_args(args) as envs:
+    player: players.Player | None = None
+    if args.url:
+        player = players.RemoteModel(args.model, args.url, args.temperature, args.max_reply_tokens)
+    settings = RunArgs(  # those that the environment and a local model share with a script
+        **{name: getattr(args, name) for name in SHARED}
+    )
+    with Environments.from_args(settings) as envs:
         kept = Kept(args, envs.description)
         done = {(episode.task, episode.seed) for episode in kept.episodes}
         todo = [planned for planned in plan(envs, args) if planned not in done]
         counts = f"{len(done)} played, {len(todo)} to go"
         print(printable(f"{envs.description}, {args.split} split: {counts}"))
         try:
+            if todo and not player and args.model:
+                player = players.LocalModel(settings, envs, args.temperature, args.max_reply_tokens)
             if todo and not player:
-                any_form = envs.any_call_form
-                player = (
-                    players.LocalModel(args, any_form) if args.model else players.person(any_form)
-                )
+                player = players.person(envs.any_call_form)
             if todo and player:
                 play_all(envs, args, player, todo, kept)
         except EOFError:  # the person has stopped
@@ -197,3 +201,8 @@ def play(args: PlayArgs) -> None:
             kept.folder.lock.release()
             if kept.episodes:
                 print(f"{summary(kept.episodes)}\nEpisodes: {kept.file}")
+
+
+@plain_errors()
+def main(words: list[str]) -> None:
+    play(tyro.cli(PlayArgs, prog="cleanagent play", args=words))

@@ -6,16 +6,19 @@ In the place of a reply, None means that the episode has ended, and an error tha
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from common import Episode, Message, UserError, stable_seed
+from common import Environments, Episode, Message, UserError, stable_seed
 from common.chat import tool_list
 from common.endpoint import Endpoint, Refused
 from common.errors import printable
 from common.logs.messages import request
+from common.model import load_agent
 from common.model.hardware import pick_device, pick_dtype
+from common.settings import RunArgs
 
 Answer = str | None | UserError
 Player = Callable[[list[Episode]], Sequence[Answer]]
@@ -56,32 +59,32 @@ def person(any_call_form: bool) -> Player:
 
 
 class LocalModel:
-    def __init__(self, args: Any, any_call_form: bool) -> None:
-        from common.other_models import load_other
-
+    def __init__(
+        self, args: RunArgs, envs: Environments, temperature: float | None, max_tokens: int | None
+    ) -> None:
         if args.model == "tiny":
             raise UserError("--model tiny is untrained: give the folder of a run that trained it")
         name = f"{args.model}/model" if Path(args.model, "model").is_dir() else args.model
-        self.args, self.device = args, pick_device(args.device)
-        self.dtype = pick_dtype("auto", self.device)
-        self.thinking = args.thinking
-        self.agent = load_other(name, self, any_call_form)
+        device = pick_device(args.device)
+        args = replace(args, device=device, dtype=pick_dtype("auto", device))
+        self.agent = load_agent(name, args, envs, frozen=True)
+        self.temperature = 1.0 if temperature is None else temperature
+        self.max_tokens, self.max_context = max_tokens or 512, args.max_context
         self.tokens: dict[tuple[str, int], list[int]] = {}  # of each episode, up to its last reply
 
     def __call__(self, episodes: list[Episode]) -> list[Answer]:
-        args, chat, prompts = self.args, self.agent.chat, {}
-        max_tokens = args.max_reply_tokens or 512
+        chat, prompts = self.agent.chat, {}
         for i, e in enumerate(episodes):
             prompt = chat.prompt(self.tokens[e.task, e.seed] if e.turns else [], e.unseen)
-            if len(prompt) + max_tokens > args.max_context:
+            if len(prompt) + self.max_tokens > self.max_context:
                 e.end = "context_limit"
             else:
                 prompts[i] = prompt
         replies = self.agent.sampler.sample(
             [*prompts.values()],
             seeds=[stable_seed(episodes[i].seed, 0, len(episodes[i].turns)) for i in prompts],
-            temperature=1.0 if args.temperature is None else args.temperature,
-            max_tokens=max_tokens,
+            temperature=self.temperature,
+            max_tokens=self.max_tokens,
         )
         texts: list[Answer] = [None] * len(episodes)
         self.tokens = {}
@@ -126,14 +129,17 @@ def as_request(episode: Episode, replies: list[dict[str, Any]]) -> list[Message]
 class RemoteModel:
     """Tools are offered through the API, and a call reaches `parse` as <tool_call> text."""
 
-    def __init__(self, args: Any) -> None:
-        self.endpoint = Endpoint(args.model, args.url, "the server", ("--url", "--model"))
-        options = {"temperature": args.temperature, "max_completion_tokens": args.max_reply_tokens}
+    def __init__(
+        self, model: str, url: str, temperature: float | None, max_tokens: int | None
+    ) -> None:
+        self.endpoint = Endpoint(model, url, "the server", ("--url", "--model"))
+        options = {"temperature": temperature, "max_completion_tokens": max_tokens}
         self.options = {name: value for name, value in options.items() if value is not None}
         self.replies: dict[tuple[str, int], list[dict[str, Any]]] = {}  # of each running episode
 
     def reply(self, episode: Episode) -> Answer:
-        earlier, options = self.replies[episode.task, episode.seed], dict(self.options)
+        earlier = self.replies[episode.task, episode.seed]
+        options: dict[str, Any] = dict(self.options)
         if tools := episode.start.messages[0].get("tools"):
             options["tools"] = [
                 {"type": "function", "function": t.get("function", t)} for t in tools

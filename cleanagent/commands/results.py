@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from common.metrics import without_success
+
 # The 97.5% quantile of Student's t, by number of seeds. In between, the next smaller one is used.
 STUDENT = {
     2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365, 9: 2.306, 10: 2.262,
@@ -24,6 +26,8 @@ def record(folder: Path) -> dict[str, Any]:
     phases = {name: phase for name, phase in result.items() if isinstance(phase, dict)}
     for phase in phases.values():
         phase.pop("task_ids", None)
+    if "success" not in phases["before"]:  # early rows may have taken returns for successes
+        rows = [without_success(row) for row in rows]
     names = dict.fromkeys(name for row in rows for name in row)
     return {
         "commit": run["commit"],

@@ -10,7 +10,8 @@ def rows(path: Path, phase: str) -> Iterator[tuple[tuple[Any, ...], dict[str, An
     """Stream one phase of episodes.jsonl, without parsing the others."""
     prefix = json.dumps({"phase": phase})[:-1].encode()
     with path.open("rb") as file:
-        for row in (json.loads(line) for line in file if line.startswith(prefix)):
+        whole = (line for line in file if line.endswith(b"\n"))  # a kill may leave half a line
+        for row in (json.loads(line) for line in whole if line.startswith(prefix)):
             row["return"] = round(row.get("return", sum(r or 0 for r in row["rewards"])), 9)
             yield (row["task"], row["seed"], row.get("kind")), row
 

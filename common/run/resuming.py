@@ -10,9 +10,9 @@ from typing import Any
 
 from ..errors import UserError, summary
 from ..redaction import MASK, masked_json, public_settings
-from ..settings import flag
+from ..settings import A, RunArgs, flag, migrated
 from .folder import FORMATS, Folder
-from .migrations import migrated
+from .migrations import kept_as_key
 
 KNOWN_MAKERS = ("gymnasium:make", "gem:make")
 
@@ -34,9 +34,11 @@ def load_state(folder: Folder, updates: int | None) -> None:
         folder.state.update(read_json(path, *folder.state), format=FORMATS["state.json"])
     if updates is not None and updates < (done := folder.state["update"]):
         raise UserError(f"--updates {updates}: this run has done {done}")
+    if folder.state.pop("kept", False):
+        kept_as_key(folder)
 
 
-def start_of(args: Any) -> str:
+def start_of(args: RunArgs) -> str:
     """`--start-from RUN`: return the model that RUN had after its warm start."""
     path = Path(args.start_from).expanduser() / "checkpoint" / "state.json"
     try:
@@ -63,7 +65,7 @@ def saved_settings(out: str) -> dict[str, Any]:
     return {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
 
 
-def resumed_args(args: Any, parse: Callable[..., Any], may_change: set[str], code: set[str]) -> Any:
+def resumed_args(args: A, parse: Callable[..., A], may_change: set[str], code: set[str]) -> A:
     """Return the run's saved settings. `parse(defaults)` lays the command line over them."""
     if args.eval_only:
         raise UserError("--eval-only takes a model, not --resume: give --model RUN/model")
@@ -114,7 +116,7 @@ def strings(value: Any) -> Iterator[str]:
             yield from strings(entry)
 
 
-def refuse_stored_code(saved: dict[str, Any], given: Any, code: set[str]) -> None:
+def refuse_stored_code(saved: dict[str, Any], given: RunArgs, code: set[str]) -> None:
     """A folder from someone else could name a file of its own, or any function, as code to run.
 
     `given` are the settings on the command line. Repeating one there says that it is trusted.
