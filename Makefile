@@ -5,7 +5,7 @@ VERSION = import sys; v = "%d.%d" % sys.version_info[:2]; \
 	print(v) if sys.version_info >= (3, 11) else \
 	sys.exit("error: this is Python %s, and 3.11 or later is needed. Try: make PYTHON=python3.11 $(MAKECMDGOALS)" % v)
 
-.PHONY: run test
+.PHONY: run test check
 
 run: .venv/installed
 	$(BIN)/python cope.py --env webshop $(ARGS)
@@ -13,6 +13,15 @@ run: .venv/installed
 # The tests' models are too small to use a second thread, but two processes do help.
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+check: .venv/checkers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/checkers: .venv/installed Makefile
+	$(BIN)/python -m pip install --quiet ruff==0.17.8 mypy==2.5.0 types-tqdm
+	touch $@
 
 # An existing .venv is kept if it works, unless PYTHON names another version.
 .venv/installed: requirements.txt

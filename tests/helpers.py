@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -26,6 +27,7 @@ from common.records import checked, parsed_action
 
 ROOT = Path(__file__).parent.parent
 TOY_ENVS = ROOT / "tests" / "toy_envs.py"
+RELEASED = ROOT / "tests" / "run"  # archives of the run folders that each release wrote
 STAGES = ["contrasts.jsonl", "skills.json", "resft.jsonl", "resft_metrics.jsonl"]
 VOCABULARY = 320  # wider than the tokenizer, as Qwen's is
 
@@ -252,7 +254,7 @@ def torchrun(*command, succeeds=True):
     done = subprocess.run(
         [sys.executable, *launcher.split(), *map(str, command)],
         cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])},
         capture_output=True,
         text=True,
         timeout=600,
@@ -362,3 +364,23 @@ def stored_text(out):
     """All that a run folder holds, apart from its weights."""
     files = [f for f in out.rglob("*") if f.is_file() and f.suffix != ".safetensors"]
     return "\n".join(file.read_text(errors="replace") for file in files)
+
+
+def running(marker):
+    """The processes that have `marker` as a whole argument."""
+    found = []
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):  # it has just ended
+            if marker.encode() in file.read_bytes().split(b"\0"):
+                found.append(file)
+    return found
+
+
+def eventually(holds, seconds=60):
+    """Wait for what another process or thread does in its own time, also on a busy machine."""
+    deadline = time.monotonic() + seconds
+    while not holds():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True

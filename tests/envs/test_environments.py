@@ -5,7 +5,7 @@ import threading
 import time
 
 import pytest
-from helpers import ROOT, TOY_ENVS, say
+from helpers import ROOT, TOY_ENVS, eventually, say
 
 from common import Environments, UserError
 
@@ -22,12 +22,13 @@ from common import Environments, UserError
     ],
 )
 def test_a_failure_costs_only_its_own_episode(fault, cause):
-    with Environments(
-        f"{TOY_ENVS}:Faulty", env_args=json.dumps({"fault": fault}), timeout=1
-    ) as envs:
+    with Environments(f"{TOY_ENVS}:Faulty", env_args=json.dumps({"fault": fault})) as envs:
         episodes = envs.start(["a", "b"], [0, 0])
         broken = envs.busy[id(episodes[0])]
+        if cause == "--env-timeout":  # on a busy machine, any other must not be taken for hung
+            envs.timeout = 2
         say(envs, episodes, ["bad", "fine"])
+        envs.timeout = 60
         say(envs, episodes[1:], ["fine"])
         assert [(e.end, len(e.turns)) for e in episodes] == [("error", 1), ("done", 2)]
         assert cause in episodes[0].extra["error"]
@@ -36,18 +37,15 @@ def test_a_failure_costs_only_its_own_episode(fault, cause):
 
 
 def test_an_endless_loop_is_stopped():
-    envs = Environments(f"{TOY_ENVS}:Faulty", env_args='{"fault": "spin"}', timeout=0.2)
+    envs = Environments(f"{TOY_ENVS}:Faulty", env_args='{"fault": "spin"}')
     before = set(threading.enumerate())
-    say(envs, envs.start(["a"], [0]), ["bad"])
-    for _ in range(500):
-        if set(threading.enumerate()) <= before:
-            break
-        time.sleep(0.01)
-    assert set(threading.enumerate()) <= before
+    episodes, envs.timeout = envs.start(["a"], [0]), 0.2
+    say(envs, episodes, ["bad"])
+    assert eventually(lambda: set(threading.enumerate()) <= before)
 
 
 def test_episodes_step_at_the_same_time():
-    envs, barrier = Environments(f"{TOY_ENVS}:Coin"), threading.Barrier(4, timeout=10)
+    envs, barrier = Environments(f"{TOY_ENVS}:Coin"), threading.Barrier(4, timeout=60)
     results = envs.each(envs.start(["a"] * 4, [0] * 4), lambda env, i: barrier.wait())
     assert sorted(results.values()) == [0, 1, 2, 3]
 
@@ -89,8 +87,8 @@ def test_calls_that_queue_for_one_core_are_late_but_not_hung():
         with core:
             time.sleep(0.1)
 
-    with Environments(f"{TOY_ENVS}:Coin", timeout=0.6) as envs:
-        assert len(envs.each(envs.start(["t"] * 10, [0] * 10), work)) == 10
+    with Environments(f"{TOY_ENVS}:Coin", timeout=2) as envs:
+        assert len(envs.each(envs.start(["t"] * 25, [0] * 25), work)) == 25
 
 
 def test_search_does_not_start_jax_which_would_take_the_gpu_and_leaves_it_importable(tmp_path):

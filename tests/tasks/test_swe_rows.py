@@ -235,7 +235,8 @@ def images(row, tmp_path, monkeypatch):
     git(image, "checkout", "-q", row["base_commit"])
     (image / "pytest.ini").write_text("[pytest]\npythonpath = src\n")
     docker = tmp_path / "docker"
-    docker.write_text(f'#!/bin/sh\nexec {sys.executable} {ROOT}/tests/docker_stand_in.py "$@"\n')
+    stand_in = ROOT / "tests" / "tasks" / "docker_stand_in.py"
+    docker.write_text(f'#!/bin/sh\nexec {sys.executable} {stand_in} "$@"\n')
     docker.chmod(0o755)
     monkeypatch.setenv("IMAGES", str(image.parent))
     monkeypatch.setenv("MSWEA_GLOBAL_CONFIG_DIR", str(tmp_path / "config"))

@@ -1,4 +1,4 @@
-"""Each log format. tests/logs has an invented run in each shape, with one loop and its recovery."""
+"""Each log format. samples/ has an invented run in each shape, with one loop and its recovery."""
 
 import gzip
 import json
@@ -15,8 +15,8 @@ from common.logs import read_logs
 from common.logs.formats import KNOWN
 from common.logs.wrapping import tool_output
 
-LOGS = ROOT / "tests" / "logs"
-EXPECTED = json.loads((ROOT / "tests" / "logs_expected.json").read_text())
+LOGS = ROOT / "tests" / "logs" / "samples"
+EXPECTED = json.loads((ROOT / "tests" / "logs" / "expected.json").read_text())
 COUNTS = ("runs", "steps", "looping_runs", "loop_steps", "pairs")
 FILES = [name for name in EXPECTED if (LOGS / name).is_file()]
 

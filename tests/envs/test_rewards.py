@@ -24,8 +24,10 @@ WIN, LATE, EARLY = "123", "129", "9"  # keys that are pressed on the code 123
 
 
 def group_of(lock, presses, chat, rewards=None):
-    with Environments(f"{LOCKS}:{lock}", timeout=0.3) as envs:
+    with Environments(f"{LOCKS}:{lock}") as envs:
         group = envs.start(["123"] * len(presses), [0] * len(presses))
+        if lock == "Hang":  # on a busy machine, any other must not be taken for hung
+            envs.timeout = 2
         for t in range(3):
             live = [i for i, episode in enumerate(group) if episode.end is None]
             texts = [f"press {presses[i][t]}" for i in live]

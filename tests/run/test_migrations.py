@@ -11,9 +11,9 @@ import pytest
 import torch
 from helpers import ROOT, everything
 from scripts import SCRIPTS
-from test_webshop import write_files
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
+from webshop_files import write_files
 
 import cope
 from common import Environments, UserError
@@ -73,7 +73,9 @@ def test_a_folder_from_a_later_version_is_refused(run):
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     """A run of each script, as commit 4593131 wrote it: see released_runs.sh."""
-    shutil.unpack_archive(ROOT / "tests" / "released_runs_1.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(
+        ROOT / "tests" / "run" / "released_runs_1.tar.xz", tmp_path, filter="data"
+    )
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -3,13 +3,11 @@
 import random
 import shutil
 import subprocess
-import time
 import uuid
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-from helpers import demonstrator, played, say, saying
+from helpers import demonstrator, eventually, played, running, say, saying
 
 from common import Environments
 from common.tasks.swe import SWE, generated
@@ -22,10 +20,13 @@ FILE = REPO.file
 FIX = f"edit {FILE} {REPO.line}\n{REPO.broken.source(REPO.broken.job).splitlines()[1]}"
 
 
+def allow(seconds, monkeypatch, task=generated.Repository.task):
+    monkeypatch.setattr(generated.Repository, "task", lambda r: replace(task(r), seconds=seconds))
+
+
 @pytest.fixture
 def env(monkeypatch):
-    task = generated.Repository.task
-    monkeypatch.setattr(generated.Repository, "task", lambda r: replace(task(r), seconds=1.5))
+    allow(120, monkeypatch)  # on a busy machine, only an endless loop may run out of time
     yield (env := SWE())
     env.close()
 
@@ -38,16 +39,6 @@ def answers(env, *texts):
 def on_import(code):
     """An edit after which the module runs `code`."""
     return f"edit {FILE} 6\n{code}"
-
-
-def running(marker):
-    found = []
-    for file in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
-            found += [file] * (marker.encode() in file.read_bytes())
-        except OSError:
-            continue
-    return found
 
 
 def test_an_expert_fixes_every_task_and_a_careless_one_some(env):
@@ -213,17 +204,18 @@ def test_both_lists_must_be_green(new, old, verdict):
     ],
     ids=["loop", "flood", "memory", "daemon"],
 )
-def test_wild_code_is_contained_and_leaves_no_process(env, isolated_by, code, sign):
+def test_wild_code_is_contained_and_leaves_no_process(env, isolated_by, monkeypatch, code, sign):
+    if "Stopped" in sign:
+        allow(1.5, monkeypatch)
     marker = f"77.{uuid.uuid4().int % 10**12}"
     child = f"subprocess.Popen(['sleep', '{marker}'], start_new_session=True)"
     _, tested = answers(env, on_import(f"import os, subprocess; {child}\n{code}"), "test")
     assert sign in tested and len(tested) < MAX_RESULT + 20
-    for _ in range(100):  # a kill takes a moment
-        time.sleep(0.02 * len(running(marker)))
-    assert not running(marker)
+    assert eventually(lambda: not running(marker))  # a kill takes a moment
 
 
-def test_an_endless_loop_in_the_patch_is_a_failure_and_no_error(env):
+def test_an_endless_loop_in_the_patch_is_a_failure_and_no_error(env, monkeypatch):
+    allow(1.5, monkeypatch)
     final = answers(env, FIX, on_import("while True: pass"), "submit")[-1]
     assert final.success is False and "Stopped after" in final.feedback["tests"]
 

@@ -3,12 +3,10 @@
 import json
 import os
 import random
-import time
 
 import pytest
-from helpers import demonstrator, played, saying
+from helpers import demonstrator, eventually, played, running, saying
 from scripts import SCRIPTS
-from test_swe import running
 
 import deloop
 from common import Environments, UserError, succeeded
@@ -170,7 +168,7 @@ def child(marker): subprocess.Popen(["/bin/sleep", marker])
 def sandbox(tmp_path, monkeypatch, isolated_by):
     monkeypatch.setenv("SECRET", "1")
     (tmp_path / "program.py").write_text(ACCIDENTS)
-    return Sandbox(tmp_path / "program.py", seconds=2)
+    return Sandbox(tmp_path / "program.py", seconds=60)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +183,8 @@ def sandbox(tmp_path, monkeypatch, isolated_by):
     ],
 )
 def test_an_accident_ends_the_sandbox_and_nothing_else(sandbox, function, message):
+    if function == "spin":  # the others may take long on a busy machine
+        sandbox.seconds = 2
     with pytest.raises((RuntimeError, TimeoutError), match=message):
         sandbox.ask(function)
     assert sandbox.process.poll() is not None
@@ -194,9 +194,7 @@ def test_an_accident_ends_the_sandbox_and_nothing_else(sandbox, function, messag
 def test_the_sandbox_sees_no_secret_and_leaves_no_process_or_folder(sandbox):
     marker = f"99.{os.getpid()}"
     (variables, folder, files), _ = sandbox.ask("surroundings"), sandbox.ask("child", marker)
-    assert "SECRET" not in variables and not files and running(marker)
+    assert "SECRET" not in variables and not files
+    assert eventually(lambda: running(marker))  # /proc shows its arguments only after its exec
     sandbox.close()
-    deadline = time.monotonic() + 10
-    while running(marker) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert not running(marker) and not os.path.exists(folder)
+    assert eventually(lambda: not running(marker)) and not os.path.exists(folder)

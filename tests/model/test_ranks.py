@@ -24,7 +24,7 @@ def device(request):
 def on_two_ranks(device, model_folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks") / "results.pt"
     folders = json.dumps({case.model: model_folder(case.model) for case in CASES.values()})
-    torchrun("tests/rank_cases.py", folders, device, out)
+    torchrun("tests/model/rank_cases.py", folders, device, out)
     return torch.load(out)
 
 

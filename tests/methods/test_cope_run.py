@@ -6,13 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
 import torch
-from helpers import ROOT, TOY_ENVS, agent_of, everything, lines, plain_model
+from helpers import ROOT, TOY_ENVS, agent_of, eventually, everything, lines, plain_model
 from scripts import SCRIPTS
 from transformers import AutoTokenizer
 
@@ -94,8 +93,11 @@ def test_a_killed_run_resumes_to_the_same_end(run, flags, tmp_path):
     out = tmp_path / "killed"
     command = [sys.executable, "cope.py", *flags, "--updates", "999", "--save-every", "1"]
     with subprocess.Popen([*command, "--out", str(out)], cwd=ROOT) as process:
-        while process.poll() is None and not any(out.glob("checkpoint/update-[3-9]")):
-            time.sleep(0.001)
+
+        def has_saved_twice():
+            return any(int(p.name.split("-")[1]) > 2 for p in out.glob("checkpoint/update-*"))
+
+        eventually(lambda: process.poll() is not None or has_saved_twice(), seconds=300)
         process.kill()
     assert process.returncode == -signal.SIGKILL
     saved = json.loads((out / "checkpoint" / "state.json").read_text())["update"]

@@ -5,13 +5,12 @@ import random
 import re
 import shutil
 import subprocess
-import time
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import demonstrator, played, say, saying
+from helpers import demonstrator, eventually, played, say, saying
 
 import trca
 from common import Environments, UserError
@@ -174,10 +173,7 @@ def test_a_game_loads_once_for_its_episodes_which_stay_apart_and_leave_no_proces
             views = [episode.turns[-1].step.messages[0]["content"] for episode in episodes]
             assert all(p in view for p, view in zip([*places, "middle of"], views, strict=True))
         assert asked.count("load") == 1 and len(engines() - before) >= 6
-    deadline = time.monotonic() + 10
-    while engines() - before and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not engines() - before
+    assert eventually(lambda: not engines() - before)
 
 
 @pytest.mark.slow
