@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, command
+from helpers import RELEASED, command
 from scripts import SCRIPTS
 
 from cleanagent.commands.results import STUDENT
@@ -111,9 +111,7 @@ def test_bad_input_is_named(make, capsys, tmp_path, words, message):
 
 
 def test_it_reads_runs_of_format_1(make, capsys, tmp_path):
-    shutil.unpack_archive(
-        ROOT / "tests" / "run" / "released_runs_1.tar.xz", tmp_path, filter="data"
-    )
+    shutil.unpack_archive(RELEASED / "released_runs_1.tar.xz", tmp_path, filter="data")
     folders = [file.parent for file in tmp_path.rglob("args.json")]
     rows, _ = compare(capsys, *folders)
     assert {name.split()[0] for name in rows} == {f"{script}.py" for script in SCRIPTS}

@@ -1,4 +1,4 @@
-"""Run folders of format 1 resume whole, with the settings that they ran with, and safely."""
+"""The run folders of earlier releases resume whole, with their own settings, and safely."""
 
 import copy
 import json
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, everything
+from helpers import RELEASED, everything
 from scripts import SCRIPTS
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
@@ -17,8 +17,9 @@ from webshop_files import write_files
 
 import cope
 from common import Environments, UserError
-from common.run import Checkpoints, parse_args
+from common.run import Checkpoints, Run, parse_args
 from common.run import tensors as checkpoint
+from common.run.folder import file_name
 
 
 def as_format_1(out, **settings):
@@ -73,9 +74,7 @@ def test_a_folder_from_a_later_version_is_refused(run):
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     """A run of each script, as commit 4593131 wrote it: see released_runs.sh."""
-    shutil.unpack_archive(
-        ROOT / "tests" / "run" / "released_runs_1.tar.xz", tmp_path, filter="data"
-    )
+    shutil.unpack_archive(RELEASED / "released_runs_1.tar.xz", tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -101,6 +100,48 @@ def test_a_released_run_resumes_with_its_weights_and_its_optimizer(script, relea
     assert new["metrics"][:2] == old["metrics"] and new["stages"] == old["stages"]
     assert new["eval"]["before"] == old["eval"]["before"] and new["weights"] != old["weights"]
     assert not list(out.glob("checkpoint/update-*/.metadata"))
+
+
+@pytest.fixture
+def released_2(tmp_path, monkeypatch):
+    """The same for format 2, with three more runs that were interrupted before their updates."""
+    shutil.unpack_archive(RELEASED / "released_runs_2.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def finished_work(out):
+    return {file.name: file.read_bytes() for file in out.glob("checkpoint/*-*.json")}
+
+
+@pytest.mark.parametrize("archive", ["released", "released_2"])
+def test_a_finished_released_run_trains_on_and_repeats_no_work(
+    script, archive, request, monkeypatch
+):
+    out = request.getfixturevalue(archive) / script.module.__name__
+    old, work = everything(out), finished_work(out)
+    monkeypatch.setattr(Run, "put", None)  # all that a script would store is there
+    for last in ("3", "4"):  # the second resume reads what the first has migrated
+        script.module.main(["--resume", "--out", out.name, "--updates", last])
+    new = everything(out)
+    assert [row["update"] for row in new["metrics"]] == [1, 2, 3, 4]
+    assert new["metrics"][:2] == old["metrics"] and new["weights"] != old["weights"]
+    earlier = [row for row in old["episodes"] if row["phase"] != "after"]
+    assert new["episodes"][: len(earlier)] == earlier
+    assert {row["phase"] for row in new["episodes"][len(earlier) :]} <= {"train", "after"}
+    assert finished_work(out).items() >= work.items()
+
+
+@pytest.mark.parametrize("script", ["deloop", "roft", "agent_reflex"], indirect=True)
+def test_an_interrupted_released_run_does_only_what_is_left(script, released_2, monkeypatch):
+    name, stored, put = script.module.__name__, [], Run.put
+    done, whole = (finished_work(released_2 / folder).keys() for folder in (f"{name}-cut", name))
+    monkeypatch.setattr(Run, "put", lambda *a: stored.append(file_name(a[1])) or put(*a))
+    script.module.main(["--resume", "--out", f"{name}-cut"])
+    # The names are hashes of the keys, so these also show that no key's repr has changed.
+    new = [file for file in stored if not file.startswith(("pairs-", "plan-"))]
+    assert done and sorted(new) == sorted(whole - done) != []
+    assert len(everything(released_2 / f"{name}-cut")["metrics"]) == 2
 
 
 def test_a_released_evaluation_that_left_crashes_out_is_counted_again(released):
