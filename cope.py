@@ -55,19 +55,13 @@ from common.model import Agent, Output, gather, load_agent, share, sum_metrics
 from common.run import About, Checkpoints, Count, Mark, Positive, Run, RunArgs, check_loss
 from common.run import episode_trial, parse_args, warm_start
 
-__all__ = [
-    "Args", "Target", "action_chunk", "aux_weights", "build_targets", "echo_targets",
-    "forecast_targets", "group_advantages", "has_signal", "main", "policy_targets", "sft_targets",
-    "succeeded", "token_columns", "token_loss",
-]  # fmt: skip
-
 
 @dataclass(frozen=True, kw_only=True)
 class Args(RunArgs):
     """The paper's WebShop settings. PRESETS, at the end, scales them down to a machine."""
 
     # CoPE
-    aux: Literal["forecast", "none", "sft", "echo"] = "forecast"  # CoPE, GRPO, or a baseline below
+    aux: Literal["forecast", "none", "sft", "echo"] = "forecast"  # CoPE, GRPO, or a baseline
     horizon: int = 2  # K: a forecast lists the current action and K more
     aux_coef: float = 0.01  # lambda, the weight of the auxiliary loss
     success_filter: bool = True  # forecast only successful episodes
@@ -90,6 +84,8 @@ class Args(RunArgs):
     lr: float = 1e-6  # AdamW learning rate
     weight_decay: float = 0.01  # AdamW weight decay
     max_grad_norm: Positive = 1.0  # gradient clipping threshold
+
+    # Other defaults for flags that all scripts have, which --help describes
     model: str = "Qwen/Qwen2.5-7B-Instruct"
 
 
@@ -116,7 +112,9 @@ def aux_weights(outcomes: Sequence[bool], *, success_filter: bool, group_norm: b
 def token_loss(
     logp: Tensor, entropy: Tensor, token: Columns, args: "Args"
 ) -> tuple[Tensor, Columns]:
-    """L and its terms. Inputs are [n] each. A token has a policy weight or an auxiliary weight.
+    """L and its terms. Inputs are [n] each, and `token_columns` builds `token` from the Targets.
+
+    A token has a policy weight or an auxiliary weight, and the other is 0.
 
     This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
     .mean(), and use torch.where instead of an `if` on a tensor.
@@ -126,7 +124,8 @@ def token_loss(
     clipped = rho.clamp(1 - args.clip, 1 + args.clip)
     surrogate = torch.minimum(rho * token["advantage"], clipped * token["advantage"])
     log_ratio = (token["ref_logp"] - logp).clamp(max=20)
-    kl = (log_ratio.exp() - log_ratio - 1).clamp(max=10)  # estimates KL(pi || pi_ref): k3, >= 0
+    # This is the k3 estimate of KL(pi || pi_ref). The cap keeps one outlier from dominating.
+    kl = (log_ratio.exp() - log_ratio - 1).clamp(max=10)
     terms = {
         "policy_loss": -(token["policy_weight"] * surrogate).sum(),
         "aux_loss": -(token["aux_weight"] * logp).sum(),
@@ -187,18 +186,19 @@ def forecast_targets(episode: Episode, weight: float, chat: Chat, args: Args) ->
     targets = []
     for t, turn in enumerate(episode.turns):
         chunk = action_chunk(episode, t, args.horizon, args.invalid_filter)
-        if not chunk or is_only_talk(chunk, episode, args):
+        if not chunk or is_only_talk(chunk, episode, args):  # the second is for tau2-bench alone
             continue
         # h_t is the earlier turns, and then the observation that turn t was shown.
-        history = episode.history(t)
+        history_ids = episode.history(t)
         messages = [*turn.shown, {"role": "user", "content": instruction}]
         replies = chunk if args.forecast_per == "turn" else ["\n".join(chunk)]
         for reply in replies:
-            prompt = chat.prompt(history, messages)
+            prompt = chat.prompt(history_ids, messages)
             ids = chat.encode_reply(reply)  # with the token that ends a reply
             target = Target(kind="forecast", turn=t, prompt_ids=prompt, ids=ids, weight=weight)
             targets.append(target)
-            history = prompt + ids
+            # With --forecast-per turn, the chunk's next action is a further reply.
+            history_ids = prompt + ids
             messages = [{"role": "user", "content": "Next."}]
     return targets
 
@@ -216,11 +216,11 @@ def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Ar
         aux = []
         if args.aux == "forecast" and aux_weight:
             aux = forecast_targets(episode, aux_weight, chat, args)
-        elif args.aux == "sft" and aux_weight:  # from here on, baselines and ablations
+        elif args.aux == "sft" and aux_weight:  # a baseline: imitate the successes' replies
             aux = sft_targets(episode, aux_weight)
-        elif args.aux == "echo":
+        elif args.aux == "echo":  # a baseline: predict observations, always as a token mean
             aux = echo_targets(episode, policy_weight, chat)
-        if args.reduction != "paper":
+        if args.reduction != "paper":  # ablations: L_GRPO, and maybe L_AF, as a mean over tokens
             policy = token_mean(policy, policy_weight)
         if args.reduction == "token_mean" and args.aux != "echo":
             aux = token_mean(aux, aux_weight)
@@ -230,7 +230,9 @@ def build_targets(group: list[Episode], task_weight: float, chat: Chat, args: Ar
 
 def has_signal(targets: list[Target], args: Args) -> bool:
     """Whether to train on a group. Adam would rescale tiny KL and entropy terms to a full step."""
-    return any(t.advantage or (t.kind != "policy" and args.aux_coef) for t in targets)
+    has_advantage = any(target.advantage != 0 for target in targets)
+    has_aux = args.aux_coef > 0 and any(target.kind != "policy" for target in targets)
+    return has_advantage or has_aux
 
 
 def train(agent: Agent, envs: Environments, saver: Checkpoints, run: Run, args: Args) -> None:
@@ -252,23 +254,24 @@ def train(agent: Agent, envs: Environments, saver: Checkpoints, run: Run, args: 
             targets = []
             for group in minibatch:
                 built = build_targets(group, 1 / len(minibatch), agent.chat, args)
+                # A forecast can be too long. A sampled reply always fits.
                 fitting = [t for t in built if len(t.prompt_ids) + len(t.ids) <= args.max_context]
                 metrics["dropped_targets"] += len(built) - len(fitting)
                 if has_signal(fitting, args):
                     targets += fitting
             if not targets:
                 continue
-
-            # 3. Take one optimizer step on L.
             if not steps:  # only logged: how large the auxiliary gradient is
                 metrics |= grad_ratio(targets, agent, update, args)
-            step = accumulate(targets, agent, args)  # backpropagates token_loss
+
+            # 3. Take one optimizer step on L.
+            step = accumulate(targets, agent, args)  # runs pi and pi_ref, and backpropagates L
             step["grad_norm"] = agent.policy.step(optimizer, max_norm=args.max_grad_norm)
             steps.append(step)
 
         metrics |= update_metrics(steps)
         run.log(update, metrics, episodes)
-        advise(run, metrics)
+        advise(run, metrics)  # only prints warnings
         show_targets(run, update, groups, agent.chat, args)
 
 
@@ -651,6 +654,13 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.log_evaluation("after", *evaluate(agent, envs, args))
         run.finish()
 
+
+# What other code may import.
+__all__ = [
+    "Args", "Target", "action_chunk", "aux_weights", "build_targets", "echo_targets",
+    "forecast_targets", "group_advantages", "has_signal", "main", "policy_targets", "sft_targets",
+    "succeeded", "token_columns", "token_loss",
+]  # fmt: skip
 
 if __name__ == "__main__":
     main()

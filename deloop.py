@@ -23,7 +23,8 @@ Differences from the paper (docs/deloop.md has the full list):
   - The summary's prompt, the LoRA rank, and keeping the last turn whole are our choices.
   - A reply with no call is not a step, so it is neither a loop nor a recovery.
   - A repeat after a file change, such as a build, is not trained on, except with --preset paper.
-  - Small models get an SFT warm start that loops, and a list of their calls in place of a summary.
+  - Small models get SFT on demonstrations with loops, and a list of their calls (a "ledger") in
+    place of a summary.
 
     python deloop.py                               # SmolLM2-135M on a CPU, Qwen on a GPU
     python deloop.py --logs my_logs/ --mine-only   # how often does your own agent loop?
@@ -57,11 +58,6 @@ from common.model import Agent, Output, gather, load_agent, load_chat, share
 from common.run import About, Checkpoints, Count, Fraction, Mark, Positive, Run, RunArgs
 from common.run import check_loss, episode_trial, parse_args, warm_start
 
-__all__ = [
-    "Args", "Memory", "Survey", "Target", "loop_flags", "loop_pairs", "main", "mine", "pair_loss",
-    "recoveries", "repeats", "sampled_pair", "token_columns", "token_loss", "written_pair",
-]  # fmt: skip
-
 
 @dataclass(frozen=True, kw_only=True)
 class Args(RunArgs):
@@ -78,9 +74,9 @@ class Args(RunArgs):
     mine_pairs: Count = 8000  # play episodes until they give this many pairs
     mine_episodes: Count = 32000  # but play no more episodes than this
     logs: tuple[str, ...] = ()  # mine these files or folders of logs instead: see docs/logs.md
-    pairs: tuple[str, ...] = ()  # or pool these files of mined pairs, as DeLoop-Mix does
+    pairs: tuple[str, ...] = ()  # or pool these files of pairs from other runs (DeLoop-Mix)
     ignore_tools: tuple[str, ...] = ()  # tools whose calls make no loop, such as those that poll
-    after_changes: bool = True  # also train on repeats that follow a file change
+    after_changes: bool = True  # also train on repeats after a file change, as the paper does
     mine_only: bool = False  # stop before training; with --logs, no model is loaded
 
     # Training
@@ -91,6 +87,8 @@ class Args(RunArgs):
     weight_decay: float = 0.0  # AdamW weight decay
     max_grad_norm: Positive = 1.0  # gradient clipping threshold
     env: str = "codegym"  # a built-in one, path/to/file.py:Class, or none to evaluate on pairs
+
+    # Other defaults for flags that all scripts have, which --help describes
     model: str = "Qwen/Qwen3-8B"
     lora_rank: int = 16
     max_turns: Count = 30
@@ -123,7 +121,7 @@ def recoveries(keys: Keys, flags: Sequence[bool]) -> list[tuple[int, int]]:
 
     The calls A B A A C, with the flags 0 0 1 1 0, give (2, 4) and (3, 4).
     """
-    found: list[tuple[int, int]] = []
+    found: list[tuple[int, int]] = []  # in one pass, since a search from each t can be quadratic
     stuck: dict[Hashable, list[int]] = {}  # the loop steps that have no t' yet, by call
     for u, (key, flag) in enumerate(zip(keys, flags, strict=True)):
         if flag:
@@ -140,9 +138,11 @@ def loop_pairs(keys: Keys, results: Results, turns: Sequence[int] = ()) -> list[
     If a reply can make several calls, `turns` must have the number of each call's reply.
     """
     flags = repeats(keys, results)
-    # In real logs, two cases look like recoveries but are not. A repeated call whose result was
-    # not logged may be a loop itself, so it is dropped.
-    first = {key: i for i, key in reversed(list(enumerate(keys)))}  # each key's earliest call
+    # In real logs, two cases look like recoveries but are not. A call that was made before, and
+    # whose result was not logged, may be a loop itself, so it is dropped.
+    first: dict[Hashable, int] = {}
+    for i, key in enumerate(keys):
+        first.setdefault(key, i)
     steps = [i for i, key in enumerate(keys) if results[i] is not None or i == first[key]]
     # And parallel calls are written at once. Loops are sorted last within their reply, so that a
     # recovery always comes from a later reply.
@@ -173,6 +173,8 @@ def pair_loss(
 def token_loss(logp: Tensor, entropy: Tensor, token: Columns) -> tuple[Tensor, Columns]:
     """With weight = dL / d log pi(y | x) on each token of y, this sum has the gradient of L.
 
+    `accumulate` gets those weights from `pair_loss`. It needs no entropy, and has no terms to log.
+
     This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
     .mean(), and use torch.where instead of an `if` on a tensor. To change L, edit `pair_loss`.
     """
@@ -192,11 +194,12 @@ def loop_flags(calls: Sequence[Call]) -> list[bool]:
 
 def mine(calls: Sequence[Call]) -> list[tuple[Call, Call]]:
     """A run's (loop, recovery) pairs. One loop can give many."""
-    keys, results = [call.key for call in calls], [call.observation for call in calls]
+    keys = [call.key for call in calls]
+    results = [call.observation for call in calls]
     turns = [call.turn for call in calls]
     found = loop_pairs(keys, results, () if -1 in turns else turns)  # -1: its reply is unknown
     pairs = [(calls[t], calls[u]) for t, u in found]
-    # Where the replies are known, leave out y+ = y-, which teaches nothing.
+    # Leave out y+ = y-, which teaches nothing. Calls from another trainer may have no `reply`.
     return [(loop, end) for loop, end in pairs if not loop.reply or loop.reply != end.reply]
 
 
@@ -207,13 +210,13 @@ class Loops(NamedTuple):
     calls: list[Call]  # without those of ignored tools
     flags: list[bool]  # s_t
     pairs: list[tuple[Call, Call]]
-    since: dict[int, dict[str, bool]]  # by id(call): see `since_last_time`
+    since: dict[int, dict[str, bool]]  # by id(loop): its after_file_change and after_user_message
 
 
 def find_loops(log: Log, ignore: Sequence[str]) -> Loops:
-    calls = [call for call in log.calls if not ignore or call.tool not in ignore]
+    calls = [call for call in log.calls if call.tool not in ignore] if ignore else log.calls
     flags = loop_flags(calls)
-    if not any(flags):
+    if not any(flags):  # true of most runs, whose calls then need no search for file changes
         return Loops(log, calls, flags, pairs=[], since={})
     return Loops(log, calls, flags, mine(calls), since_last_time(log.calls))
 
@@ -249,7 +252,7 @@ def sampled_pair(loop: Turn, recovery: Turn) -> Targets:
 
 
 def trains_on(pair: Pair, args: Args) -> bool:
-    """To rerun a test after a fix is right, even if it fails in the same way."""
+    """Optionally skip a repeat after a file change: rerunning a test after a fix is right."""
     return args.after_changes or not pair.after_file_change
 
 
@@ -258,9 +261,10 @@ def collect_pairs(agent: Agent, envs: Environments, run: Run, args: Args) -> lis
     texts: list[Pair] = []  # all pairs, for pairs.jsonl
     pairs: list[Targets] = []  # those to train on
     survey = Survey(args.ignore_tools)  # the counts of loops.json
-    for played in (progress := tqdm(range(0, args.mine_episodes, args.episodes_at_once), "mining")):
-        key = ("mined", played)
-        if not run.has(key):  # a resume does not play a batch again
+    progress = tqdm(range(0, args.mine_episodes, args.episodes_at_once), "mining")
+    for played in progress:
+        batch_key = ("mined", played)
+        if not run.has(batch_key):  # a resume does not play a batch again
             # 1. Play training tasks with the starting model, whose history gets compressed.
             episodes = rollout(agent, envs, args, new_batch(envs, played, args))
             run.log_episodes("mine", 0, episodes)
@@ -273,11 +277,13 @@ def collect_pairs(agent: Agent, envs: Environments, run: Run, args: Args) -> lis
                 for loops in found
                 for loop, recovery in loops.pairs
             ]
-            if not texts:
+            if not texts:  # examples for the report
                 show_loops(run, episodes, found)
-            run.put(key, (mined, Survey.of(found, args.ignore_tools)))
+            counts = Survey.of(found, args.ignore_tools)
+            run.put(batch_key, (mined, counts))
 
-        mined, counts = run.get(key, tuple[list[tuple[Pair, Targets]], Survey])
+        # The batch is always read back, so that a resume gets exactly the same pairs.
+        mined, counts = run.get(batch_key, tuple[list[tuple[Pair, Targets]], Survey])
         survey.merge(counts)
         texts += [text for text, _ in mined]
         pairs += [pair for text, pair in mined if trains_on(text, args)]
@@ -286,7 +292,7 @@ def collect_pairs(agent: Agent, envs: Environments, run: Run, args: Args) -> lis
             break
     save_pairs(run, texts, survey)
     if not args.mine_only:
-        require_pairs(texts, survey, run, args)
+        require_pairs(texts, survey, run, args)  # raises an error if there is none to train on
     return pairs
 
 
@@ -298,7 +304,7 @@ def train(agent: Agent, saver: Checkpoints, run: Run, args: Args, pairs: list[Ta
     last = math.ceil(len(pairs) / size) if args.updates is None else args.updates
     for update in saver.updates(last, optimizer):  # restores and saves checkpoints
         batch = draw_batch(pairs, update, size, args.seed)
-        metrics = accumulate(batch, agent, args)  # backpropagates the mean of pair_loss
+        metrics = accumulate(batch, agent, args)  # runs pi and pi_ref, and backpropagates pair_loss
         metrics["grad_norm"] = agent.policy.step(optimizer, max_norm=args.max_grad_norm)
         run.log(update, metrics)
 
@@ -450,6 +456,7 @@ def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, An
 
 def loop_metrics(episodes: Sequence[Episode], ignore: Sequence[str]) -> dict[str, Any]:
     samples: dict[str, list[Any]] = defaultdict(list)
+    samples |= {"failure_rate_looping": [], "failure_rate_loop_free": []}
     for episode in episodes:
         _, calls, flags, *_ = find_loops(Log.of(episode), ignore)
         first = {call.key: call for call in reversed(calls)}
@@ -464,8 +471,8 @@ def loop_metrics(episodes: Sequence[Episode], ignore: Sequence[str]) -> dict[str
         samples["loop_steps"].append(sum(flags))
         samples["duplicate_proposals"].append(bool(informative))
         samples["informative_repeats"] += informative
-        looping, loop_free = samples["failure_rate_looping"], samples["failure_rate_loop_free"]
-        (looping if any(flags) else loop_free).append(not succeeded(episode))
+        kind = "looping" if any(flags) else "loop_free"
+        samples[f"failure_rate_{kind}"].append(not succeeded(episode))
     return {name: fmean(values) if values else None for name, values in samples.items()}
 
 
@@ -1059,6 +1066,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             experiment(envs, run, args)
         run.finish()
 
+
+# What other code may import.
+__all__ = [
+    "Args", "Memory", "Survey", "Target", "loop_flags", "loop_pairs", "main", "mine", "pair_loss",
+    "recoveries", "repeats", "sampled_pair", "token_columns", "token_loss", "written_pair",
+]  # fmt: skip
 
 if __name__ == "__main__":
     main()

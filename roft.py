@@ -16,9 +16,9 @@ For a task x, an attempt tau and its feedback v:
     L = -1/T sum_{(h, y) in D} sum_j log pi(y_j | h, y_<j)          Eq. 1    token_loss
 
 Each y is trimmed, and gets an end-of-turn token and a newline. T counts all the tokens y_j in D. h
-has no loss, but the gradient flows through it. The 0.9 matters: training on a model's own samples
-at temperature 1 changes nothing on average. Sampling below 1 and scoring at 1 makes its likely
-explanations more likely. The paper finds by experiment that this also changes its actions.
+has no loss, as in ordinary SFT. The 0.9 matters: training on a model's own samples at temperature 1
+changes nothing on average. Sampling below 1 and scoring at 1 makes its likely explanations more
+likely. The paper finds by experiment that this also changes its actions.
 
 Differences from the paper (docs/roft.md has the full list):
   - The prompts are in our own words, and sampling waits for each update, so no attempt is stale.
@@ -56,11 +56,6 @@ from common.model import Agent, Output, gather, load_agent, mean_attention, shar
 from common.run import About, Checkpoints, Count, Fraction, Mark, Positive, Run, RunArgs
 from common.run import check_loss, episode_trial, parse_args, warm_start
 
-__all__ = [
-    "Args", "Target", "bounded", "build_target", "collapsed", "context", "main", "normalised",
-    "record", "token_columns", "token_loss", "token_weights",
-]  # fmt: skip
-
 
 @dataclass(frozen=True, kw_only=True)
 class Args(RunArgs):
@@ -81,12 +76,14 @@ class Args(RunArgs):
     updates: int = 20  # iterations, with one optimizer step each
     tasks_per_update: Count = 64  # attempts per iteration, one at each task
     screen: int = 3  # keep only tasks with a pass and a failure in this many attempts; 0 keeps all
-    zone_tasks: Count = 767  # screening ends when it has found this many tasks
+    zone_tasks: Count = 767  # screening ends at this many such tasks, the learning zone
     task: str = ""  # train on this one task, with no screening
     episodes_at_once: Count = 64  # parallel attempts in evaluation and screening
     lr: float = 1e-6  # AdamW learning rate
     weight_decay: float = 0.1  # AdamW weight decay
     max_grad_norm: Positive = 0.25  # equals the paper's 1, as its code scales the loss by 4
+
+    # Other defaults for flags that all scripts have, which --help describes
     env: str = "swe"
     model: str = "Qwen/Qwen3.5-4B"
     max_turns: Count = 100
@@ -120,7 +117,8 @@ def collapsed(lengths: Sequence[int], limit: int) -> bool:
     """For a limit of 100: no target, a median under 100 tokens, or over 10% with 10 or fewer."""
     if not lengths:
         return limit > 0
-    return median(lengths) < limit or fmean(n <= limit / 10 for n in lengths) > 0.1
+    tiny_share = fmean(length <= limit / 10 for length in lengths)
+    return median(lengths) < limit or tiny_share > 0.1
 
 
 # ---- The method ----------------------------------------------------------------------------------
@@ -170,7 +168,7 @@ def record(episode: Episode, verdict: bool) -> str:
     last = episode.turns[-1].step
     feedback = {name.capitalize(): str(text) for name, text in last.feedback.items()}
     parts = [bounded("\n".join(lines), LIMITS["attempt"])]
-    if (patch := feedback.pop("Patch", None)) is not None:
+    if (patch := feedback.pop("Patch", None)) is not None:  # a coding task's diff
         parts.append(f"Patch:\n{bounded(patch.rstrip(), LIMITS['patch']) or 'none'}")
     if verdict:
         passed = False if episode.end == "error" else last.success
@@ -211,7 +209,8 @@ def build_target(prompt_ids: list[int], reply: Reply, chat: Chat) -> Target | No
     body = re.sub(r"\A\s*((<think>)?\s*</think>)?\s*", "", text)
     if reply.finish == "length" or not body:
         return None
-    start, stop = chat.token_span(reply.ids, (len(text) - len(body), len(text.rstrip())))
+    characters = (len(text) - len(body), len(text.rstrip()))
+    start, stop = chat.token_span(reply.ids, characters)
     ids = reply.ids[start:stop] + suffix(chat)
     old = reply.logprobs[:stop] if start == 0 else ()  # trimming its start changes y's log-probs
     return Target(prompt_ids=prompt_ids, ids=ids, weights=[1.0] * len(ids), old_logprobs=old)
@@ -248,10 +247,11 @@ def retrospect(
         max_tokens=args.max_retrospection_tokens,
     )
     agent.sampler.release()
-    return [
-        Retrospection(i, contexts[i], chat.decode(reply.ids), build_target(prompts[i], reply, chat))
-        for (i, _), reply in zip(slots, gather(replies), strict=True)
-    ]
+    written = []
+    for (i, _), reply in zip(slots, gather(replies), strict=True):
+        target = build_target(prompts[i], reply, chat)
+        written.append(Retrospection(i, contexts[i], chat.decode(reply.ids), target))
+    return written
 
 
 @dataclass(frozen=True)
@@ -268,10 +268,11 @@ def train(
     """The training loop. In the ablation --mode frozen-writer, the frozen starting model writes the
     retrospections, and in --mode offline it also makes the attempts."""
     policy = agent.policy
-    frozen = agent.reference or policy
-    tasks = [args.task] if args.task else plan.zone or envs.tasks("train")
+    frozen = agent.reference or policy  # a frozen copy is loaded only for the ablations
+    tasks = [args.task] if args.task else (plan.zone or envs.tasks("train"))
+    weights = policy.weights().values()
     optimizer = torch.optim.AdamW(
-        policy.weights().values(), args.lr, (0.9, 0.98), weight_decay=args.weight_decay, fused=True
+        weights, args.lr, betas=(0.9, 0.98), weight_decay=args.weight_decay, fused=True
     )
     for update in saver.updates(args.updates, optimizer):  # restores and saves checkpoints
         # 1. Make one attempt at each task.
@@ -284,7 +285,7 @@ def train(
         if args.mode == "frozen-writer":
             agent.sampler.sync(frozen)
         written = retrospect(attempts, agent, args, plan.instruction)
-        if args.weighting != "uniform":  # an ablation; each rank computes its share
+        if args.weighting != "uniform":  # an ablation, in which some tokens count for more
             written = gather([reweighted(r, agent, args.weighting) for r in share(written)])
         targets = [r.target for r in written if r.target]
         run.lap("retrospection")
@@ -292,18 +293,18 @@ def train(
         # 3. Take one optimizer step on Eq. 1. With no target, momentum must not move the weights.
         metrics = episode_metrics(episodes) | {"loss": 0.0, "grad_norm": 0.0}
         if targets:
-            metrics |= accumulate(targets, agent, args)  # backpropagates token_loss
+            metrics |= accumulate(targets, agent, args)  # backpropagates L on normalised(targets)
             metrics["grad_norm"] = policy.step(optimizer, max_norm=args.max_grad_norm)
         metrics |= retrospection_metrics(attempts, written, args)
         log_retrospections(run, update, attempts, written, args)
         run.log(update, metrics, episodes)
         if attempts:  # with none, the environment is at fault
-            advise(run, metrics)
+            advise(run, metrics)  # only prints warnings
 
         # 4. Stop if the retrospections have collapsed in two batches in a row.
         short = collapsed([len(target.ids) for target in targets], args.collapse_tokens)
         if run.streak("collapsed", short and bool(attempts)) == 2:
-            run.stop(COLLAPSE.format(update, args.collapse_tokens), collapsed=True)
+            run.stop(COLLAPSE_MESSAGE.format(update, args.collapse_tokens), collapsed=True)
 
 
 # ---- Rollout and evaluation ----------------------------------------------------------------------
@@ -549,7 +550,7 @@ def read_instruction(prompt: str) -> str:
 # ---- Appendix: what a run logs -------------------------------------------------------------------
 
 FILE = "retrospections.jsonl"
-COLLAPSE = (
+COLLAPSE_MESSAGE = (
     "Stopped after update {}: in two batches in a row, retrospections were too short for "
     "--collapse-tokens {}, or none was kept."
 )
@@ -720,6 +721,12 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.log_evaluation("after", *evaluate(agent, envs, args))
         run.finish()
 
+
+# What other code may import.
+__all__ = [
+    "Args", "Target", "bounded", "build_target", "collapsed", "context", "main", "normalised",
+    "record", "token_columns", "token_loss", "token_weights",
+]  # fmt: skip
 
 if __name__ == "__main__":
     main()

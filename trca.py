@@ -68,13 +68,6 @@ from common.model import Agent, Output, gather, load_agent, share, sum_metrics
 from common.run import About, Checkpoints, Count, Fraction, Mark, Positive, Run, RunArgs
 from common.run import check_loss, episode_trial, parse_args, warm_start
 
-__all__ = [
-    "GENERIC", "RUBRICS", "Args", "Credit", "Facts", "Rubric", "Target", "Transition",
-    "assign_credit", "breakthrough", "build_targets", "foundational", "group_advantages", "judge",
-    "main", "returns", "rises", "step_advantages", "succeeded", "token_columns", "token_loss",
-    "transitions", "turn_advantages",
-]  # fmt: skip
-
 
 @dataclass(frozen=True, kw_only=True)
 class Args(RunArgs):
@@ -101,6 +94,8 @@ class Args(RunArgs):
     lr: float = 8e-7  # AdamW learning rate
     weight_decay: float = 0.01  # AdamW weight decay
     max_grad_norm: Positive = 1.0  # gradient clipping threshold
+
+    # Other defaults for flags that all scripts have, which --help describes
     model: str = "Qwen/Qwen2.5-7B-Instruct"
     warm_skill: Fraction = 0.2
 
@@ -196,24 +191,50 @@ def with_advantages(
     credits: list[list[Credit]], ys: Sequence[float], args: "Args"
 ) -> list[list[Credit]]:
     """Add A_E and A_S to one task's rollouts. A_S compares across rollouts and turns."""
-    steps = [step for own in credits for step in own]
+    steps = [step for rollout in credits for step in rollout]
     a_e = group_advantages(ys)
     a_s = step_advantages([step.discounted for step in steps], [step.context for step in steps])
-    each_a_s = iter(np.zeros_like(a_s) if args.advantage == "grpo" else a_s)
+    if args.advantage == "grpo":
+        a_s = np.zeros_like(a_s)
+    each_a_s = iter(a_s)  # in the order of `steps`
     return [
-        [replace(step, episode_advantage=a_e[i], step_advantage=next(each_a_s)) for step in own]
-        for i, own in enumerate(credits)
+        [replace(step, episode_advantage=a_e[i], step_advantage=next(each_a_s)) for step in rollout]
+        for i, rollout in enumerate(credits)
     ]
+
+
+def token_loss(
+    logp: Tensor, entropy: Tensor, token: Columns, args: "Args"
+) -> tuple[Tensor, Columns]:
+    """L and its terms. Inputs are [n] each, and `token_columns` builds `token` from the Targets.
+
+    This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
+    .mean(), and use torch.where instead of an `if` on a tensor.
+    """
+    # Clamping at 20 keeps exp finite: infinity times a zero advantage would be NaN.
+    rho = (logp - token["old_logp"]).clamp(max=20).exp()
+    clipped = rho.clamp(1 - args.clip, 1 + args.clip_high)
+    surrogate = torch.minimum(rho * token["advantage"], clipped * token["advantage"])
+    log_ratio = (token["ref_logp"] - logp).clamp(max=20)
+    # This is the k3 estimate of KL(pi || pi_ref). The cap keeps one outlier from dominating.
+    kl = (log_ratio.exp() - log_ratio - 1).clamp(max=10)
+    terms = {
+        "policy_loss": -(token["weight"] * surrogate).sum(),
+        "kl": (token["weight"] * kl).sum(),
+        "entropy": (token["weight"] * entropy).sum(),
+    }
+    loss = terms["policy_loss"] + args.kl_coef * terms["kl"] - args.entropy_coef * terms["entropy"]
+    return loss, terms
 
 
 def turn_advantages(
     hits: Sequence[Hits],
-    contexts: Sequence[Sequence[Hashable]],  # a text or a number for each s_t; equal ones compare
+    contexts: Sequence[Sequence[Hashable]],  # for each s_t, a text or a number that describes it
     rewards: Sequence[float],  # each rollout's final reward
     weights: Weights,
     args: "Args",
 ) -> list[list[float]]:
-    """All of the above in one call, for another trainer: A_t of one task, by rollout and turn."""
+    """For another trainer, in one call: A_t for one task, by rollout and turn."""
     if any(isinstance(state, Tensor) for states in contexts for state in states):
         raise TypeError("equal tensors are not equal keys: give contexts as texts or numbers")
     ys = [float(reward) for reward in rewards]
@@ -224,29 +245,6 @@ def turn_advantages(
     return [[float(step.advantage) for step in own] for own in with_advantages(credits, ys, args)]
 
 
-def token_loss(
-    logp: Tensor, entropy: Tensor, token: Columns, args: "Args"
-) -> tuple[Tensor, Columns]:
-    """L and its terms. Inputs are [n] each.
-
-    This runs compiled, chunk by chunk. So write each term as (weight * value).sum(), never as a
-    .mean(), and use torch.where instead of an `if` on a tensor.
-    """
-    # Clamping at 20 keeps exp finite: infinity times a zero advantage would be NaN.
-    rho = (logp - token["old_logp"]).clamp(max=20).exp()
-    clipped = rho.clamp(1 - args.clip, 1 + args.clip_high)
-    surrogate = torch.minimum(rho * token["advantage"], clipped * token["advantage"])
-    log_ratio = (token["ref_logp"] - logp).clamp(max=20)
-    kl = (log_ratio.exp() - log_ratio - 1).clamp(max=10)  # estimates KL(pi || pi_ref): k3, >= 0
-    terms = {
-        "policy_loss": -(token["weight"] * surrogate).sum(),
-        "kl": (token["weight"] * kl).sum(),
-        "entropy": (token["weight"] * entropy).sum(),
-    }
-    loss = terms["policy_loss"] + args.kl_coef * terms["kl"] - args.entropy_coef * terms["entropy"]
-    return loss, terms
-
-
 # ---- The method ----------------------------------------------------------------------------------
 
 
@@ -254,7 +252,7 @@ def token_loss(
 class Facts:
     """A state s_t, as an observer sees it: `facts.page`, `facts.observation` and so on."""
 
-    given: dict[str, Any]  # here a fact can be read even if it is None
+    given: dict[str, Any]  # `given[name]` returns a fact that is None, where `.name` raises
 
     def __getattr__(self, name: str) -> Any:
         given = vars(self).get("given", {})
@@ -282,7 +280,7 @@ Operator = Callable[[Transition], Any]  # it "hits" if the result is truthy
 
 @dataclass(frozen=True, kw_only=True)
 class Rubric:
-    """An environment's operators, by name. WEBSHOP, in the appendix, is an example."""
+    """An environment's operators, such as {"opens_item": lambda t: t.after.page == "item"}."""
 
     evidence: dict[str, Operator]
     execution: dict[str, Operator]
@@ -295,12 +293,17 @@ class Rubric:
         return self.evidence | self.execution | self.invalidity
 
     def weights(self) -> Weights:
-        signed = (self.evidence, 1), (self.execution, 1), (self.invalidity, -1)
-        return {name: sign * self.budget / len(kind) for kind, sign in signed for name in kind}
+        weights: Weights = {}
+        for operators, sign in [(self.evidence, 1), (self.execution, 1), (self.invalidity, -1)]:
+            weights |= {name: sign * self.budget / len(operators) for name in operators}
+        return weights
 
 
 def observe(step: Step, names: Sequence[str] = ()) -> Facts:
-    """The last observation is withheld, because it may announce the outcome or the answer."""
+    """A step's facts, with None for those of `names` that it lacks.
+
+    The last observation may announce the outcome, so it is None too, and no operator hits on it.
+    """
     text = None if step.done else "\n".join(message["content"] for message in step.messages)
     return Facts(dict.fromkeys(names) | step.facts | {"observation": text})
 
@@ -352,9 +355,10 @@ def assign_credit(group: list[Episode], rubric: Rubric, args: Args) -> list[list
     # An episode that crashes the environment escapes later penalties. So that this does not pay,
     # its returns are capped at the lowest of the other episodes.
     crashed = [i for i, episode in enumerate(group) if episode.end == "error"]
-    others = [step.discounted for i, own in enumerate(credits) if i not in crashed for step in own]
+    proper = [steps for i, steps in enumerate(credits) if i not in crashed]
+    cap = min((step.discounted for step in chain(*proper)), default=math.inf)
     for i in crashed:
-        credits[i] = [replace(s, discounted=min([s.discounted, *others])) for s in credits[i]]
+        credits[i] = [replace(step, discounted=min(step.discounted, cap)) for step in credits[i]]
     return with_advantages(credits, ys, args)
 
 
@@ -368,7 +372,7 @@ class Target(Sample):
 
 
 def trained_span(turn: Turn, chat: Chat, train_on: str) -> tuple[int, int]:
-    """By default the action's tokens. Reasoning, and a reply with no action, then get no loss."""
+    """By default the action, as the environment delimits it. Other text then gets no loss."""
     if train_on == "reply":
         return 0, len(turn.reply.ids)
     if turn.action is None or turn.action.span[0] == turn.action.span[1]:
@@ -377,7 +381,7 @@ def trained_span(turn: Turn, chat: Chat, train_on: str) -> tuple[int, int]:
 
 
 def build_targets(steps: list[tuple[Turn, Credit]], chat: Chat, train_on: str) -> list[Target]:
-    """Give each step's action tokens its advantage. `minibatch_targets` sets the final weights."""
+    """Give each step's action tokens its advantage, and a weight for training on these alone."""
     spans = [trained_span(turn, chat, train_on) for turn, _ in steps]
     tokens = sum(stop - start for start, stop in spans)
     return [
@@ -394,7 +398,7 @@ def build_targets(steps: list[tuple[Turn, Credit]], chat: Chat, train_on: str) -
 
 
 def minibatch_targets(groups: list[list[Target]]) -> list[Target]:
-    """Weight by 1 / (tokens of all groups), and then skip the groups that have no advantage.
+    """Reweight by 1 / (tokens of all groups), and then skip the groups that have no advantage.
 
     They would add only KL and entropy, and Adam rescales even a tiny gradient to a full step.
     """
@@ -421,23 +425,23 @@ def train(
 
         # 3. Attach each step's advantage to its action tokens.
         by_group = []
-        for group, own in zip(groups, credits, strict=True):
+        for group, group_credits in zip(groups, credits, strict=True):
             turns = [turn for episode in group for turn in episode.turns]
-            credited = list(zip(turns, chain(*own), strict=True))
+            credited = list(zip(turns, chain(*group_credits), strict=True))
             by_group.append(build_targets(credited, agent.chat, args.train_on))
 
         # 4. Take one optimizer step on L for each minibatch of groups.
         steps = []  # the metrics of each optimizer step
         for i in range(args.minibatches):
             if targets := minibatch_targets(by_group[i :: args.minibatches]):
-                step = accumulate(targets, agent, args)  # backpropagates token_loss
+                step = accumulate(targets, agent, args)  # runs pi and pi_ref; backpropagates L
                 step["grad_norm"] = agent.policy.step(optimizer, max_norm=args.max_grad_norm)
                 steps.append(step)
 
-        metrics = group_metrics(episodes) | {"policy_tokens": 0} | update_metrics(steps)
-        metrics |= credit_metrics(groups, credits, rubric)
+        metrics = group_metrics(episodes) | {"policy_tokens": 0}  # 0 if no step was taken
+        metrics |= update_metrics(steps) | credit_metrics(groups, credits, rubric)
         run.log(update, metrics, episodes)
-        advise(run, metrics, args)
+        advise(run, metrics, args)  # only prints warnings
         show_credit(run, update, groups, credits, agent.chat, args)
 
 
@@ -1154,6 +1158,14 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.log_evaluation("after", *evaluate(agent, envs, args))
         run.finish()
 
+
+# What other code may import.
+__all__ = [
+    "GENERIC", "RUBRICS", "Args", "Credit", "Facts", "Rubric", "Target", "Transition",
+    "assign_credit", "breakthrough", "build_targets", "foundational", "group_advantages", "judge",
+    "main", "returns", "rises", "step_advantages", "succeeded", "token_columns", "token_loss",
+    "transitions", "turn_advantages",
+]  # fmt: skip
 
 if __name__ == "__main__":
     main()
