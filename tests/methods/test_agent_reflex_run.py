@@ -122,10 +122,10 @@ def test_a_run_that_is_interrupted_in_every_stage_ends_the_same(
 def test_no_card_is_in_anything_that_is_stored_or_trained_on(flags, tmp_path, monkeypatch):
     chat, trained, taught = load_chat(flags[flags.index("--model") + 1]), [], []
 
-    def noting(targets, *more, plain=ar.token_columns):
+    def noting(targets, *more, plain=ar.token_columns, **named):
         trained.extend(chat.decode(target.prompt_ids) for target in targets)
         taught.extend(chat.decode([*t.teacher_ids]) for t in targets if t.old_logprobs)
-        return plain(targets, *more)
+        return plain(targets, *more, **named)
 
     monkeypatch.setattr(ar, "token_columns", noting)
     out = run(flags, tmp_path / "run", "--skills", card_file(tmp_path / "mine.json"))
@@ -323,3 +323,11 @@ def test_a_local_analyser_answers_what_fits_its_context(model_folder, monkeypatc
 def test_an_environment_where_nothing_succeeds_is_explained(flags, tmp_path, capsys):
     more = ["--env", f"{TOY_ENVS}:Hopeless", "--skills", card_file(tmp_path / "mine.json")]
     assert "no success to learn from" in refusal(capsys, flags, tmp_path / "run", *more)
+
+
+def test_retries_replay_observations_that_hold_a_secret(flags, tmp_path):
+    keyed = ["--env", f"{TOY_ENVS}:Keyed", "--env-args", json.dumps({"api_key": KEY})]
+    rows = lines(run(flags, tmp_path, *keyed, "--stages", "rsd", "resft") / "episodes.jsonl")
+    replayed = [row for row in rows if row.get("first", 0) > 1]
+    assert replayed and "[redacted]" in json.dumps(replayed[0]["messages"])
+    assert not [row for row in rows if "no rewind" in str(row["error"])]
