@@ -926,10 +926,10 @@ def choose_rubric(envs: Environments, args: Args) -> tuple[Rubric, list[Episode]
 class Watched(dict[Any, Any]):
     """A dict among the facts that notes each key that it is asked for and lacks."""
 
-    missed: set[Any]
+    missed: dict[Any, set[str]]  # with the keys of the dicts that lacked it
 
     def __missing__(self, key: Any) -> Any:
-        self.missed.add(key)
+        self.missed.setdefault(key, set()).update(map(str, self))
         raise KeyError(key)
 
 
@@ -939,7 +939,7 @@ def check_keys(path: str, rubric: Rubric, episodes: list[Episode], only_typos: b
     A few episodes may lack a key that is right, so `only_typos` refuses only a near miss.
     """
     known: set[str] = set()
-    missed: set[Any] = set()
+    missed: dict[Any, set[str]] = {}
 
     def watched(value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -958,12 +958,12 @@ def check_keys(path: str, rubric: Rubric, episodes: list[Episode], only_typos: b
         for t in transitions(replace(episode, start=start, turns=turns), rubric.facts):
             judge(rubric, t)
     source = Path(path).read_text("utf-8", "replace")
-    for key in sorted(key for key in missed - known if isinstance(key, str)):
-        near = get_close_matches(key, known, cutoff=0.75)
+    for key in sorted(key for key in missed.keys() - known if isinstance(key, str)):
+        near = get_close_matches(key, missed[key], cutoff=0.75)
         if (f'"{key}"' in source or f"'{key}'" in source) and (near or not only_typos):
             raise UserError(
                 f"--rubrics reads the key {key!r}, which no fact of {len(episodes)} episodes has. "
-                f"They have: {', '.join(near or sorted(known)[:20])}. If it is rare, use .get()."
+                f"That dict has: {', '.join(sorted(missed[key])[:20])}. If it is rare, use .get()."
             )
 
 

@@ -8,6 +8,7 @@ from helpers import ROOT, TOY_ENVS, everything, lines, scripted
 from scripts import SCRIPTS
 
 import trca
+from common import UserError
 from common.run import parse_args
 
 STATEFUL = f"{TOY_ENVS.with_name('locks.py')}:Stateful"
@@ -210,3 +211,13 @@ def test_with_a_short_history_replies_are_trained_after_the_prompts_they_had(run
     rows = lines(run("--history-turns", "1") / "metrics.jsonl")
     assert {prompt.count("Your action") for prompt in prompts} == {0, 1}
     assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in rows)
+
+
+def test_a_rare_key_is_no_typo_of_another_facts_name(chat, tmp_path):
+    (file := tmp_path / "rubric.py").write_text(reading("lambda t: t.after.state['door']"))
+    episode, rubric = scripted(chat, ["! a"], False), trca.read_rubric(str(file))
+    episode.turns[0].step.facts.update(doors=2, state={"lamp": 1})
+    trca.check_keys(str(file), rubric, [episode], only_typos=True)
+    episode.turns[0].step.facts["state"]["doors"] = 1
+    with pytest.raises(UserError, match="'door'.*has: doors, lamp"):
+        trca.check_keys(str(file), rubric, [episode], only_typos=True)
