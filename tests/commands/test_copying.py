@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import venv
@@ -136,7 +137,9 @@ def test_a_wheel_runs_the_same_scripts_from_anywhere(model_folder, tmp_path):
     flags = [*SCRIPTS["cope"].flags, "--env", "webshop", "--model", model_folder("llama")]
     assert "Report: " in run(installed, "cope", *flags, cwd=tmp_path)
     assert len(list(tmp_path.glob("runs/cope-*/report.html"))) == 1
-    assert "No problem" in run(installed, "check", f"{TOY_ENVS}:TaughtCoin", cwd=tmp_path)
+    shutil.copy(TOY_ENVS, tmp_path / "commands.py")  # the name of one of our folders
+    (tmp_path / "mine.py").write_text("from commands import TaughtCoin")
+    assert "No problem" in run(installed, "check", "mine.py:TaughtCoin", cwd=tmp_path)
     assert "Report: " in run(installed, "report", *tmp_path.glob("runs/*"), cwd=tmp_path)
     assert wheel.name.startswith(f"cleanagent_rl-{cleanagent.__version__}-")
     run(installed, "copy", "cope", "mine", cwd=tmp_path)
