@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -101,7 +102,8 @@ def on_meta(monkeypatch):
 @cache
 def auto_args(name, card):
     module, (memory_gb, dtype) = SCRIPTS[name].module, CARDS[card]
-    args = parse_args(module.Args, module.PRESETS, ["--device", "cuda"])
+    with patch("common.run.parse.on_this_machine", lambda args: args):  # which may have no GPU
+        args = parse_args(module.Args, module.PRESETS, ["--device", "cuda"])
     return replace(args, memory_gb=memory_gb, dtype=dtype, sampler="torch")
 
 

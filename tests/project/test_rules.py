@@ -113,7 +113,7 @@ def used(tree):
     return found
 
 
-@pytest.mark.parametrize(("place", "name", "arguments"), entries())
+@pytest.mark.parametrize(("place", "name", "arguments"), list(entries()))
 def test_each_entry_of_the_page_exists_with_those_arguments(place, name, arguments):
     first, _, member = name.partition(".")
     target = HOLDERS.get(first) or getattr(import_module(place), first)

@@ -90,7 +90,9 @@ def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_study_that_stopped_goes_on_and_repeats_nothing(model_folder, tmp_path, monkeypatch):
+def test_a_study_that_stopped_goes_on_and_repeats_nothing(
+    model_folder, tmp_path, monkeypatch, capsys
+):
     command = " ".join(["cope.py", *SCRIPTS["cope"].flags, f"--model {model_folder('llama')}"])
     arms = {"one": command, "two": f"{command} --typo"}
     monkeypatch.setattr(study, "EXPERIMENTS", {"quick": Experiment(1, arms)})
@@ -110,8 +112,10 @@ def test_a_study_that_stopped_goes_on_and_repeats_nothing(model_folder, tmp_path
 
     study.plot((folder / "one", folder / "two"), ("loss", "aux_grad_ratio"), tmp_path / "a.png")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    with pytest.raises(SystemExit, match="grad_norm"):
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="2"):
         study.plot((folder / "one",), ("sucess",), tmp_path / "b.png")
+    assert "grad_norm" in capsys.readouterr().err
 
 
 @pytest.mark.slow
