@@ -215,21 +215,24 @@ class Uneven(Coin):
 
 
 class Flaky(Uneven):
-    """Its server refuses the calls whose numbers the file lists, as in: step 30 35."""
+    """Its server refuses the calls whose numbers FOLDER/schedule lists, as in: step 30 35.
+
+    With a `status`, it answers with that HTTP error, and otherwise it refuses the connection.
+    """
 
     calls = Counter()
     serial = True
 
-    def __init__(self, file):
+    def __init__(self, folder, status=0):
         super().__init__()
-        self.file = Path(file)
+        self.file, self.status = Path(folder) / "schedule", status
 
     def call(self, kind):
         where, first, stop = self.file.read_text().split()
-        if not self.task.startswith("test"):
-            self.calls[kind] += 1
-            if kind == where and int(first) <= self.calls[kind] < int(stop):
-                raise RuntimeError("the client gave up") from ConnectionRefusedError()
+        self.calls[kind] += 1
+        if kind == where and int(first) <= self.calls[kind] < int(stop):
+            cause = OSError(self.status) if self.status else ConnectionRefusedError()
+            raise RuntimeError("the client gave up") from cause
 
     def reset(self, task, *, seed):
         step = super().reset(task, seed=seed)
@@ -245,6 +248,37 @@ class Flaky(Uneven):
 class Holed(Uneven):
     def reset(self, task, *, seed):
         assert not task.endswith("-1"), "its files are missing"
+        return super().reset(task, seed=seed)
+
+
+class Unreachable(Uneven):
+    def __init__(self, ends=("train-1",)):
+        super().__init__()
+        self.ends = tuple(ends)
+
+    def tasks(self, split):
+        return [f"{split}-{i}" for i in range(5 if split == "train" else 10)]
+
+    def step(self, action):
+        if self.task.endswith(self.ends):
+            raise ConnectionRefusedError("that host is down")
+        return super().step(action)
+
+
+class Mistyped(Coin):
+    def reset(self, task):
+        return says(task)
+
+
+class Loud(Coin):
+    description = "a page \x1b[2J\x1b]0;title\x07 \u65e5\u672c"
+
+    def __init__(self, crashes=False):
+        super().__init__(self.description)
+        self.crashes = crashes
+
+    def reset(self, task, *, seed):
+        assert not self.crashes, self.page
         return super().reset(task, seed=seed)
 
 

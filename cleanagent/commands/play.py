@@ -61,7 +61,7 @@ class Kept:
         self.args, self.data, self.episodes = args, data, list[Episode]()
         self.folder = Folder(args.out, resume=True)
         self.file = self.folder.path / "episodes.jsonl"
-        if self.folder.path.exists() and any(p.name != ".lock" for p in self.folder.path.iterdir()):
+        if self.folder.is_taken():
             self.read()
 
     def read(self) -> None:
@@ -116,11 +116,14 @@ def play_all(
     max_turns = args.max_turns or LIMITS.get(args.env, {}).get("max_turns", 30)
     refusals: list[UserError] = []
 
+    def keep(episode: Episode) -> None:
+        kept.add(episode)
+        progress.update()
+
     def end(episodes: list[Episode]) -> None:
         for episode in envs.finish(episodes):
-            if episode.end != "outage":
-                kept.add(episode)
-                progress.update()
+            if "error" not in episode.extra:
+                keep(episode)
             if not args.model:
                 players.print_step(episode, envs.any_call_form)
                 cause = f" ({episode.extra['error']})" if "error" in episode.extra else ""
@@ -145,7 +148,9 @@ def play_all(
     size, before = args.concurrency if args.model else 1, len(kept.episodes)
     with tqdm(desc="episodes", total=len(todo), disable=not args.model) as progress:
         for first in range(0, len(todo), size):
-            retried(envs, batch, todo[first : first + size])
+            for episode in retried(envs, batch, todo[first : first + size]):
+                if episode.end == "error":  # only now is it known that no outage caused it
+                    keep(episode)
             if len(refusals) >= 8 and len(kept.episodes) == before:  # it is not about one task
                 break
     if missing := len(todo) - len(kept.episodes) + before:
