@@ -636,7 +636,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_loss(partial(token_loss, args=args), token_columns([], 1, "cpu"), args.compile)
     about = replace(ABOUT, title=f"{ABOUT.title}, --aux {args.aux}")
     with Run(args, about, PRESETS) as run, Environments.from_args(args) as envs:
-        run.begin(envs)
+        args = run.begin(envs)
         words = [FORECAST_PROMPT.format(n=k + 1, per="line") for k in HORIZONS]
         extra = format_example if args.teach_forecast else None
         start = warm_start(run, envs, vocabulary=words, extra=extra)

@@ -699,7 +699,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         has_plan = run.has(("plan",))  # then a resume no longer needs the --prompt file
         instruction = "" if has_plan else read_instruction(args.prompt)
         check_task(args, envs)
-        run.begin(envs, uses_train_split=not args.task)
+        args = run.begin(envs, uses_train_split=not args.task)
         # The warm start is SFT on actions, mixed with the model's own prose so that it keeps that.
         start = warm_start(run, envs, vocabulary=[LOOK_BACK, SHORTCUT, args.cue], rehearse=True)
         ablation = args.mode != "online" or args.weighting != "uniform"  # needs a frozen copy

@@ -1138,7 +1138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     about = replace(ABOUT, title=f"{ABOUT.title}, --advantage {args.advantage}")
     with Run(args, about, PRESETS) as run, Environments.from_args(args) as envs:
         rubric, trials = choose_rubric(envs, args)
-        run.begin(envs)
+        args = run.begin(envs)
         prompter = partial(demonstration_prompt, turns=args.history_turns)
         start = warm_start(run, envs, prompter=prompter)
         agent = load_agent(start, args, envs, reference=args.kl_coef > 0)

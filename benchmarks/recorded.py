@@ -43,8 +43,9 @@ class Recorded:
         if episodes < 1 or not self.episodes:
             raise UserError("there are no episodes to score: check --episodes")
         self.env: Env = env_factory(args["env"], data=args["data"], env_args=args["env_args"])()
-        self.chat = load_chat(state["start"], thinking=args.get("thinking", False))
-        self.models = [state["start"], str(run / "model")]
+        start = str(run / "start") if (run / "start").is_dir() else state["start"]
+        self.chat = load_chat(start, thinking=args.get("thinking", False))
+        self.models = [start, str(run / "model")]
         self.device = pick_device(device)
 
     @torch.no_grad()

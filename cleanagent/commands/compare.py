@@ -61,7 +61,7 @@ def load(folder: Path) -> Result | None:
         if "after" not in evaluations and not args["eval_only"]:
             return None
         # Each seed has its own warm start, so its path is no difference between methods.
-        args["model"] = re.sub(r".*warm-[0-9a-f]{16}/?$", "a warm start", args["model"])
+        args["model"] = re.sub(r".*(warm-[0-9a-f]{16}|/start)/?$", "a warm start", args["model"])
         return Result(
             folder=folder,
             script=script_of(run),

@@ -25,7 +25,7 @@ def before_after(path: Path, last: str) -> dict[str, Any] | None:
     chosen = next((key for key, change in changes.items() if change), next(iter(changes)))
     sides = {}
     for title, phase in (("Before", "before"), ("After", last)):
-        row = next(row for key, row in rows(path, phase) if key == chosen)
+        *_, row = (row for key, row in rows(path, phase) if key == chosen)  # the latest
         sides[f"{title}: return {row['return']:.3g} ({row['end']})"] = row["messages"]
     better, worse = (sum(sign * change > 0 for change in changes.values()) for sign in (1, -1))
     return {"task": chosen[0], "n": len(changes), "better": better, "worse": worse, "sides": sides}

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from torch.optim import Optimizer
@@ -17,7 +17,8 @@ from ..records import Episode
 from ..rewards import by_return, score, succeeded
 from ..seeds import stable_seed
 from ..settings import A
-from . import tensors
+from . import identity, tensors
+from .interrupts import Interrupted
 from .run import Run
 
 Rows = list[list[float]]  # for each task, its outcome and its share of valid actions
@@ -26,6 +27,8 @@ Trial = Callable[[int], Rows]  # tests the present policy. Each round has new ta
 # is only suspected at first, and is then confirmed by testing both weights on fresh rounds.
 SUSPECT, CLEAR, FRESH_ROUNDS = 1.5, 2.5, (1, 2, 3)
 MAX_INTERVAL = 25  # updates between checks; a shorter run has three after the start's
+STOPPED = "This run was stopped early, so it trains no further. To go on, give more --updates."
+COLLAPSED = "This run was stopped because its weights collapsed, so it cannot go on. Start another."
 
 
 def is_due(update: int, last: int) -> bool:
@@ -65,7 +68,7 @@ def episode_trial(rollout: Rollout[A, ...], agent: Agent, envs: Environments, ar
 
 
 class Checkpoints:
-    """As a context manager, it saves what can be saved after an outage or a divergence."""
+    """As a context manager, it saves what it can after an outage, a signal or a divergence."""
 
     def __init__(self, run: Run, agent: Agent) -> None:
         self.run, self.folder, self.state = run, run.folder, run.state
@@ -75,8 +78,7 @@ class Checkpoints:
 
     def __enter__(self) -> Self:
         run, args, policy = self.run, self.run.args, self.policy
-        if self.state.setdefault("fingerprint", policy.fingerprint) != policy.fingerprint:
-            run.warn(f"{self.state['start']} has changed since the run began: not an exact resume")
+        identity.check_start(self.folder, policy.fingerprint, self.chat)
         positions = getattr(policy.model.config, "max_position_embeddings", args.max_context)
         if positions < args.max_context:
             run.warn(f"--max-context {args.max_context} is past the model's {positions}")
@@ -88,7 +90,9 @@ class Checkpoints:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, Outage) and self.finished > self.state["update"]:
+        can_save = isinstance(error, Outage) or (isinstance(error, Interrupted) and error.can_save)
+        if can_save and self.finished > self.state["update"]:
+            self.policy.zero_grad()  # of an update that had only begun
             self.save()
             ranks.barrier()  # torchrun would stop the first rank as soon as another exits
         if isinstance(error, Diverged) and self.trial:
@@ -102,13 +106,17 @@ class Checkpoints:
         done, self.position = self.run.steps_done, "the end of fine-tuning"
         if done:
             tensors.load(self.folder.step(done), self.policy, optimizer if done < last else None)
+        interrupts = self.run.interrupts
         for step in self.run.counted("fine-tuning", done, last):
+            interrupts.hold()
             yield step
-            if step % self.run.args.save_every == 0 or step == last:
+            if step % self.run.args.save_every == 0 or step == last or interrupts.pending():
                 kept = optimizer if step < last else None
                 tensors.save(self.folder.step(step), self.policy, kept)
                 self.state["step"] = step
                 self.run.commit()
+                interrupts.check()
+        interrupts.release(for_good=True)
 
     def updates(self, last: int, optimizer: Optimizer) -> Iterator[int]:
         """Restore the checkpoint, and yield the updates still to do, counted from 1."""
@@ -117,28 +125,40 @@ class Checkpoints:
             tensors.load(self.folder.tensors(done), self.policy, optimizer)
             self.position = f"update {done}"
             print(f"Resuming after {self.position}.")
-        last = done if self.state.get("stopped") else last
+        if self.state.get("stopped") and done < last:
+            last = done
+            print(COLLAPSED if self.state.get("collapsed") else STOPPED)
+        if self.trial and self.dev.get("stale"):
+            self.check_best_again(self.trial)
         # An earlier stage may have trained, or an outage may have come before a check.
         if self.trial and (not done or is_due(done, last) or self.is_new):
             self.check(self.trial)
+        # Until its first step or lap, an update has changed nothing, so a signal need not wait.
+        interrupts = self.run.interrupts
+        optimizer.register_step_pre_hook(interrupts.hold)
         for update in self.run.counted("training", done, last):
+            interrupts.release()
             yield update
             self.position, self.finished = f"update {update}", update
             stopped = self.state.get("stopped")
             if self.trial and (stopped or is_due(update, last)):
+                interrupts.release()
                 self.check(self.trial)
             if update % self.run.args.save_every == 0 or update == last or stopped:
                 self.save()
             if stopped:
-                return
+                break
+        interrupts.release(for_good=True)
 
     def save(self) -> None:
+        self.run.interrupts.hold()
         tensors.save(self.folder.tensors(self.finished), self.policy, self.optimizer)
         self.state["update"] = self.finished
         self.run.commit()
 
     def save_model(self, name: str) -> None:
         self.policy.save(draft := self.folder.path / "model.tmp", self.chat)
+        identity.point_adapter_at_start(self.folder, draft)
         self.folder.replace_model(draft, name)
 
     # ---- The best weights
@@ -159,13 +179,24 @@ class Checkpoints:
             return
         began = time.perf_counter()
         rows = trial(0)
+        self.run.interrupts.check()  # a signal may have killed the environment's processes too
         self.run.follow_rewards()  # these episodes may change what the earlier rows mean
         best = checks[self.dev["best"]]["rows"] if checks else None
+        check: dict[str, Any] = {"checks": [*checks, {"at": self.position, "rows": rows}]}
         if not best or (is_worse(best, rows, CLEAR) if collapsed else means(rows) >= means(best)):
             tensors.save(self.folder.best(len(checks)), self.policy, None)
-            self.dev["best"] = len(checks)
-        checks.append({"at": self.position, "rows": rows})
+            check["best"] = len(checks)
+        self.dev.update(check)  # in one step, which a signal cannot split
         self.dev["seconds"] = self.dev.get("seconds", 0) + time.perf_counter() - began
+
+    def check_best_again(self, trial: Trial) -> None:
+        """The tasks have changed, so later checks cannot be compared with the stored ones."""
+        del self.dev["checks"][self.dev["best"] + 1 :], self.dev["stale"]
+        self.load_best()
+        self.dev["checks"][-1]["rows"] = trial(0)
+        self.load_last()
+        self.check(trial)
+        self.run.commit()
 
     def has_collapsed(self) -> bool:
         """Whether the best weights clearly beat the last. The policy keeps the last."""
@@ -181,10 +212,15 @@ class Checkpoints:
         of_last = [row for number in FRESH_ROUNDS for row in self.trial(number)]
         self.load_best()
         of_best = [row for number in FRESH_ROUNDS for row in self.trial(number)]
-        update, step = self.run.updates_done, self.run.steps_done
-        last = self.folder.tensors(update) if update else self.folder.step(step)
-        tensors.load(last, self.policy, None)
+        self.load_last()
         return is_worse(of_last, of_best, CLEAR)
+
+    def load_last(self) -> None:
+        """With no update and no step, the start is both the best and the last."""
+        if update := self.run.updates_done:
+            tensors.load(self.folder.tensors(update), self.policy, None)
+        elif step := self.run.steps_done:
+            tensors.load(self.folder.step(step), self.policy, None)
 
     def load_best(self) -> str:
         """Return when those weights were checked, such as "update 8"."""

@@ -36,11 +36,19 @@ def load_state(folder: Folder, updates: int | None) -> None:
         raise UserError(f"--updates {updates}: this run has done {done}")
     if folder.state.pop("kept", False):
         kept_as_key(folder)
+    state, planned = folder.state, saved_settings(str(folder.path)).get("updates") or 0
+    if state.get("stopped") and not state.get("collapsed") and (updates or 0) > planned:
+        why = state.pop("stopped")
+        state["warnings"] = [warning for warning in state.get("warnings", []) if warning != why]
+        state["streaks"] = {}
 
 
 def start_of(args: RunArgs) -> str:
     """`--start-from RUN`: return the model that RUN had after its warm start."""
-    path = Path(args.start_from).expanduser() / "checkpoint" / "state.json"
+    run = Path(args.start_from).expanduser().absolute()
+    if (run / "start").is_dir() and (run / "args.json").is_file():
+        return str(run / "start")
+    path = run / "checkpoint" / "state.json"
     try:
         start = str(json.loads(path.read_bytes())["start"])
     except (OSError, ValueError, KeyError, TypeError) as error:

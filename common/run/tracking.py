@@ -29,4 +29,6 @@ def start(name: str, settings: dict[str, Any], state: dict[str, Any]) -> Any:
                 "or set WANDB_API_KEY, or log to local files with WANDB_MODE=offline."
             ) from error
     state["wandb_id"] = tracker.id
+    # W&B's own step only rises, so it would drop the updates that a resume repeats.
+    tracker.define_metric("*", step_metric="update")
     return tracker

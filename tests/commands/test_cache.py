@@ -6,7 +6,7 @@ from pathlib import Path
 
 from helpers import command
 
-from common.files import ABOUT
+from common.files import ABOUT, cache_home
 from common.model.cache import cached
 
 
@@ -31,3 +31,16 @@ def test_it_lists_and_deletes_only_our_unused_models(tmp_path, monkeypatch, caps
     assert [folder.exists() for folder in (old, used, other)] == [False, True, True]
     command("cache", "--clear")
     assert [*old.parent.iterdir()] == [other]
+
+
+def test_it_deletes_what_a_killed_save_left_and_spares_a_running_one(tmp_path, monkeypatch):
+    def make(folder):
+        folder.mkdir()
+        (folder / "config.json").write_text("{}")
+        (killed := cache_home() / "tmpab12_xyz").mkdir()
+        (killed / "model.safetensors").write_bytes(b"half")
+        command("cache", "--clear", "--older-than", 30)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    made = Path(cached("warm", "new", make))
+    assert [*cache_home().iterdir()] == [made] and (made / "config.json").exists()

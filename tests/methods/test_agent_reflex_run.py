@@ -161,6 +161,33 @@ def test_too_few_pairs_stop_the_run_and_its_attempts_are_kept(flags, tmp_path, c
     assert batches == sorted([*range(1, 9)] * 8) and (tmp_path / "skills.json").exists()
 
 
+def test_a_resume_with_more_batches_plays_them_and_writes_the_cards_again(flags, tmp_path):
+    def made(out):
+        attempts = [row for row in lines(out / "episodes.jsonl") if row["phase"] == "attempts"]
+        results = json.loads((out / "eval.json").read_text())
+        return attempts, (out / "skills.json").read_text(), results["rsd"]
+
+    few = run(flags, tmp_path / "few", "--stages", "rsd", "--batches", 1)
+    first, many = made(few), made(run(flags, tmp_path / "many", "--stages", "rsd", "--batches", 6))
+    assert first[1] != many[1] == made(resume(few, "--batches", 6))[1] and made(few) == many
+
+
+def test_an_edited_card_gets_its_own_score_and_outlasts_more_batches(flags, tmp_path):
+    def played():
+        return sum(row["phase"] == "rsd" for row in lines(tmp_path / "episodes.jsonl"))
+
+    once = run(flags, tmp_path, "--stages", "rsd") and played()
+    assert resume(tmp_path) and played() == once
+    card_file(tmp_path / "skills.json")
+    assert resume(tmp_path) and played() == 2 * once
+    resume(tmp_path, "--batches", 3)
+    assert "zigzag" in (tmp_path / "skills.json").read_text() and played() == 2 * once
+
+
+def test_more_batches_after_training_are_refused(whole, capsys):
+    assert "has trained on its attempts" in refusal(capsys, ["--resume"], whole, "--batches", 9)
+
+
 def test_an_edited_card_is_checked_before_the_model_loads(whole, tmp_path, capsys, monkeypatch):
     out = shutil.copytree(whole, tmp_path / "run")
     card_file(out / "skills.json", [CARD | {"skills": [SKILL | {"recovery": None}]}])

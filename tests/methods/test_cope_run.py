@@ -137,16 +137,6 @@ def test_a_sampler_with_stale_weights_stops_the_run_before_that_update_is_saved(
     assert everything(tmp_path / "stale") == everything(whole)
 
 
-def test_a_resume_notices_another_starting_model(run, model_folder, tmp_path, capsys):
-    start = shutil.copytree(model_folder("llama"), tmp_path / "start")
-    out = run("a", "--model", str(start))
-    cope.main(["--resume", "--out", str(out)])
-    assert "not an exact resume" not in capsys.readouterr().out
-    shutil.copy(out / "model" / "model.safetensors", start)
-    cope.main(["--resume", "--out", str(out)])
-    assert "not an exact resume" in capsys.readouterr().out
-
-
 def test_a_batch_without_signal_says_so_and_what_to_try(run, capsys):
     out = run("a", "--env", f"{TOY_ENVS}:Hopeless")
     assert [row["groups_without_success"] for row in lines(out / "metrics.jsonl")] == [1, 1]

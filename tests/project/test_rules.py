@@ -143,7 +143,8 @@ OF_ONE_SCRIPT = {
     "is a part of any environment's protocol": "envs.any_call_form envs.no_replay envs.services "
     "probe",
     "measures any policy": "episode_metrics mean_attention policy.gradient_norm policy.zero_grad",
-    "serves any method with stages": "policy.reference run.steps_done run.updates_done saver.steps",
+    "serves any method with stages": "policy.reference run.forget_if_changed run.steps_done "
+    "run.updates_done saver.steps",
     "stops any run on a rule of its own": "run.stop run.streak",
 }
 

@@ -98,7 +98,8 @@ def test_a_released_run_resumes_with_its_weights_and_its_optimizer(script, relea
     new = everything(out)
     assert [row["update"] for row in new["metrics"]] == [1, 2, 3, 4]
     assert new["metrics"][:2] == old["metrics"] and new["stages"] == old["stages"]
-    assert new["eval"]["before"] == old["eval"]["before"] and new["weights"] != old["weights"]
+    assert {"before": old["eval"]["before"]} in new["eval"]["superseded"]
+    assert new["weights"] != old["weights"]
     assert not list(out.glob("checkpoint/update-*/.metadata"))
 
 
@@ -128,7 +129,10 @@ def test_a_finished_released_run_trains_on_and_repeats_no_work(
     assert new["metrics"][:2] == old["metrics"] and new["weights"] != old["weights"]
     earlier = [row for row in old["episodes"] if row["phase"] != "after"]
     assert new["episodes"][: len(earlier)] == earlier
-    assert {row["phase"] for row in new["episodes"][len(earlier) :]} <= {"train", "after"}
+    added = [row["phase"] for row in new["episodes"][len(earlier) :]]
+    assert set(added) <= {"before", "rsd", "resft", "train", "after"}
+    # It does not say what its tasks were, so the first resume evaluates the start again.
+    assert added.count("before") == sum(row["phase"] == "before" for row in earlier)
     assert finished_work(out).items() >= work.items()
 
 
@@ -139,19 +143,19 @@ def test_an_interrupted_released_run_does_only_what_is_left(script, released_2, 
     monkeypatch.setattr(Run, "put", lambda *a: stored.append(file_name(a[1])) or put(*a))
     script.module.main(["--resume", "--out", f"{name}-cut"])
     # The names are hashes of the keys, so these also show that no key's repr has changed.
-    new = [file for file in stored if not file.startswith(("pairs-", "plan-"))]
+    new = [file for file in stored if not file.startswith(("pairs-", "plan-", "card-", "rsd-"))]
     assert done and sorted(new) == sorted(whole - done) != []
     assert len(everything(released_2 / f"{name}-cut")["metrics"]) == 2
 
 
-def test_a_released_evaluation_that_left_crashes_out_is_counted_again(released):
+def test_a_released_evaluation_that_left_crashes_out_is_measured_again(released):
     path = released / "cope" / "checkpoint" / "state.json"
     state = json.loads(path.read_text())
     state["eval"]["before"] |= {"success": 1.0, "greedy_success": 1.0, "n": 1, "errors": 3}
     path.write_text(json.dumps(state))
     cope.main(["--resume", "--out", "cope"])
     before = everything(released / "cope")["eval"]["before"]
-    assert (before["success"], before["n"]) == (0.25, 4) and "greedy_success" not in before
+    assert (before["n"], before["errors"]) == (4, 0)
 
 
 class Payload:

@@ -6,10 +6,15 @@ from types import ModuleType, SimpleNamespace
 import pytest
 from scripts import one_script
 
+from common.run import Checkpoints
+
 
 @pytest.fixture
 def wandb(monkeypatch):
-    """`runs` holds each run's logged steps, by id. As in W&B, an id is reused only on a resume."""
+    """`runs` holds the x of each run's points, by id.
+
+    As in W&B, an id is reused only on a resume, and a row with an earlier `step` is dropped.
+    """
     wandb = ModuleType("wandb")
     wandb.__spec__, wandb.Error = pytest.__spec__, type("Error", (Exception,), {})
     wandb.runs, wandb.logged_in = {}, True
@@ -18,9 +23,17 @@ def wandb(monkeypatch):
         if not wandb.logged_in:
             raise wandb.Error("No API key configured.")
         id = id if resume == "allow" else f"run-{len(wandb.runs)}"
-        steps = wandb.runs.setdefault(id, [])
+        points, axes = wandb.runs.setdefault(id, []), {}
+
+        def log(row, step=None):
+            if step is None or step > len(points):
+                points.append(row[axes["*"]] if axes else step or len(points))
+
+        def define_metric(name, step_metric):
+            axes[name] = step_metric
+
         return SimpleNamespace(
-            id=id, log=lambda row, step: steps.append(step), summary={}, finish=lambda **_: None
+            id=id, log=log, define_metric=define_metric, summary={}, finish=lambda **_: None
         )
 
     wandb.init = init
@@ -45,6 +58,15 @@ def test_a_resume_continues_the_same_run(script, run_on, wandb):
     script.module.main(["--resume", "--out", str(out), "--updates", "3"])
     run_on("Coin", "--track", name="another")
     assert wandb.runs == {"run-0": [1, 2, 3], "run-1": [1, 2]}
+
+
+@one_script
+def test_updates_that_a_resume_repeats_are_logged(script, run_on, wandb, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Checkpoints, "save", lambda _: 1 / 0)
+        run_on("Coin", "--track")
+    script.module.main(["--resume", "--out", str(tmp_path / "run")])
+    assert wandb.runs == {"run-0": [1, 2, 1, 2]}
 
 
 @one_script
