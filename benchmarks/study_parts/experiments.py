@@ -62,7 +62,7 @@ EXPERIMENTS = {
     "alfworld": Experiment(1, {"TRCA": f"trca.py {ALFWORLD}"}),
     "alfworld-methods": Experiment(
         2,
-        {  # CoPE's start is the shared one, because only it knows the forecast format.
+        {  # CoPE's start is the shared one, so that its forecasts are lists, as in the paper.
             "CoPE": f"cope.py {ALFWORLD} --max-turns 25",
             "TRCA": f"trca.py {ALFWORLD} {SAME_START}",
             "GRPO": f"cope.py {ALFWORLD} --max-turns 25 --aux none {SAME_START}",
@@ -91,7 +91,7 @@ EXPERIMENTS = {
             "GRPO": f"{REFLEX} {CLEAN_GRPO} --updates 21 --lr 5e-5",
             "no OPD": f"{REFLEX} {AFTER_RESFT} --no-opd",
         },
-        numbers=("noisy_success", "success"),
+        numbers=("noisy_success", "unseen_fault", "success"),
     ),
     "cope-reductions": Experiment(
         5, variants("cope.py --model tiny --eval-split dev --no-invalid-filter", REDUCTIONS)

@@ -148,6 +148,25 @@ def test_an_arm_can_start_from_the_model_that_a_setup_made(model_folder, tmp_pat
     assert list(figures.load(tmp_path / "results" / "quick")[0]) == ["arm"]
 
 
+def test_the_claim_on_faults_is_judged_by_a_fault_that_training_never_had():
+    seeds = figures.load(study.RESULTS / "agent_reflex-smol")
+    (claim,) = (claim for claim in claims.CLAIMS if "AgentNoiseBench" in claim.paper)
+    before, after = (
+        sum(s["Agent-Reflex"]["eval"][p]["noise"]["tool: fault"]["success"] for s in seeds.values())
+        for p in ("before", "after")
+    )
+    assert f"| {100 * (after - before) / 3:+.1f} ±" in claims.table(
+        [claim], {claim.experiments: seeds}
+    )
+
+
+def test_the_readme_gives_the_speed_against_trls_best_setting():
+    page = (ROOT / "docs" / "performance.md").read_text("utf-8")
+    ratios = re.findall(r"^\| `grpo_step(?:_kv_cache)?` \|.*?\| \**([\d.]+)", page, re.M)
+    assert len(ratios) == 2
+    assert f"[{min(ratios, key=float)} times as fast]" in (ROOT / "README.md").read_text("utf-8")
+
+
 def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():
     readme = (ROOT / "README.md").read_text("utf-8")
     headlines = re.findall(r"^\| \[(.+?)\]\(docs/results.md#(.+?)\) \|(.*)\|$", readme, re.M)
@@ -155,7 +174,8 @@ def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():
     for method, name, rest in headlines:
         seeds = figures.load(study.RESULTS / name)
         table = [row.split(" | ") for row in figures.table(EXPERIMENTS[name], seeds).splitlines()]
-        means = {row[0].lstrip("| "): row[2 if len(seeds) > 1 else 1] for row in table}
+        at = 2 if len(seeds) > 1 else 1  # the sampled mean, with the greedy one after it
+        means = {row[0].lstrip("| "): f"{row[at]} ({row[at + 1].rstrip(' |')})" for row in table}
         _, count, start, after, baseline = (cell.strip() for cell in rest.split("|"))
         assert (int(count), start, after) == (len(seeds), means["start"], means[method])
-        assert baseline.split(", ")[0] == means[baseline.split()[1]]
+        assert baseline.split(", ")[0] == means[baseline.split()[2]]
