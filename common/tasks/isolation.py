@@ -24,6 +24,14 @@ SYSTEM = [
     *"/private/var/db/dyld /private/var/select".split(),
     *[sys.prefix, sys.base_prefix],
 ]
+PROBE = """
+import os, sys
+for attempt in (open, lambda path: os.chmod(path, 0o400)):
+    try:
+        attempt(sys.argv[1])
+    except OSError:
+        print("no")
+"""
 HOW_TO_OPT_OUT = f"In a virtual machine that holds nothing of value, {OPT_OUT}=1 skips isolation."
 
 
@@ -50,13 +58,12 @@ METHODS = {"bubblewrap": bubblewrap, "nono": nono}
 
 @cache
 def works(name: str) -> bool:
-    """Check that a method can run Python and hide a file from it. Being installed is not enough."""
+    """Check that a method can run Python and guard a file. Being installed is not enough."""
     with tempfile.TemporaryDirectory() as inside, tempfile.NamedTemporaryFile() as outside:
-        code = f"try: open({outside.name!r})\nexcept OSError: print('isolated')"
         if not (prefix := METHODS[name]([inside], SYSTEM)):
             return False
-        command = [*prefix, sys.executable, "-I", "-S", "-c", code]
-        return subprocess.run(command, cwd=inside, capture_output=True).stdout == b"isolated\n"
+        command = [*prefix, sys.executable, "-I", "-S", "-c", PROBE, outside.name]
+        return subprocess.run(command, cwd=inside, capture_output=True).stdout == b"no\nno\n"
 
 
 def opted_out() -> bool:
