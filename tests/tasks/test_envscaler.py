@@ -99,8 +99,9 @@ def test_a_bad_call_is_answered_but_a_tool_that_raises_is_a_crash(tmp_path, monk
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_people_save_them_give_the_same_tasks(tmp_path, encoding):
     tasks = [task(f"t{i}") for i in range(30)]
+    (first := tmp_path / "first").mkdir()
     (other := tmp_path / "other").mkdir()
-    clean = Tools(folder(tmp_path, tasks))
+    clean = Tools(folder(first, tasks))
     folder(other, tasks[:5], [SHELF], encoding)
     (other / "more.jsonl").write_text("".join(json.dumps(t) + "\r\n\r\n" for t in tasks[::-1]))
     (other / "._tasks.json").write_bytes(b"\0\5")

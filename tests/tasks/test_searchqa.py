@@ -74,6 +74,31 @@ def test_exact_match_ignores_case_punctuation_articles_and_spacing_only():
     assert not is_correct("odore", ["Theodore"])
 
 
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("O'Brien", "O’Brien"), ("Rhône", "Rho\u0302ne"), ("1914-1918", "1914 – 1918"), ("a.", "A"),
+        ("“Help!”", "help"), ("1,200.5", "1200.5"), ("-5", "−5"), ("Hawaiʻi", "Hawai'i"),
+        ("Hydro\xadgen", "hydrogen"), ("STRASSE", "Straße"), ("東京。", "東京"), ("*", "*"),
+        ("July 4,1776", "July 4, 1776"), ("No. 5.", "no 5"), ("$3.50", "3.50"), ("U.S.", "US"),
+    ],
+)  # fmt: skip
+def test_two_ways_to_type_an_answer_match(one, other):
+    assert is_correct(one, [other]) and is_correct(other, [one])
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("?", "A"), ("the", "A"), ("?", "*"), (".", "The The"), ("vitamin", "vitamin A"),
+        ("35", "3.5"), ("49", ".49"), ("5", "-5"), ("12", "1/2"), ("32", "3–2"), ("C", "C++"),
+        ("F", "F#"), ("35", "3,5"), ("कि", "का"),
+    ],
+)  # fmt: skip
+def test_two_answers_do_not_match_for_want_of_an_article_or_a_sign(one, other):
+    assert not is_correct(one, [other]) and not is_correct(other, [one])
+
+
 def test_an_answer_ends_the_episode_and_nothing_tells_whether_it_was_right():
     env = SearchQA()
     texts = ["hm", "<answer> </answer>", "<search>qqq</search>", "<answer>carl.</answer>"]
@@ -136,12 +161,34 @@ def test_the_papers_sets_are_split_as_in_search_r1_and_take_turns(tmp_path):
 
     tested = ["nq/test", "hotpotqa/dev", "musique/dev", "bamboogle/test"]
     assert origins(env.tasks("test")) == tested * 3 + tested[:3] * 47
-    for split in ("train", "dev"):
-        assert set(origins(env.tasks(split))) == {"nq/train", "hotpotqa/train"}
-    assert len({*env.tasks("train"), *env.tasks("dev")}) == 100
+    assert set(origins(env.tasks("train"))) == {"nq/train", "hotpotqa/train"}
+    assert set(origins(env.tasks("dev"))) == {"nq/dev", "hotpotqa/train"}
+    assert len({*env.tasks("train"), *env.tasks("dev")}) == 150
     assert env.reset(env.tasks("test")[1], seed=0).facts["category"] == "hotpotqa"
     other = SearchQA(data, sets="bamboogle", train_sets="hotpotqa")
     assert set(origins(other.tasks("train") + other.tasks("test"))) == {"hotpotqa/train", tested[3]}
+
+
+@pytest.mark.parametrize(
+    ("names", "sets"),
+    [
+        ("hotpot_train_v1.1.json hotpot_dev_distractor_v1.json", {"hotpot"}),
+        ("train-00000-of-00001.jsonl test-00000-of-00002.jsonl test-00001-of-00002.jsonl", {"qa"}),
+        ("train-v2.0.json dev-v2.0.json", {"qa"}),
+        ("train/0000.jsonl test/0000.jsonl test/0001.jsonl", {"qa"}),
+        ("train_a.jsonl test_a.jsonl test_b.jsonl", {"a", "b"}),
+        ("train/a.jsonl test/a.jsonl test/b.jsonl", {"a", "b"}),
+        ("A/train_rows.jsonl A/test_rows.jsonl B/test_rows.jsonl", {"A", "B"}),
+    ],
+)
+def test_a_set_is_tested_on_all_its_held_out_files_and_no_others(tmp_path, names, sets):
+    contents = {name: questions(20, f"of {i} file") for i, name in enumerate(names.split())}
+    contents |= {"corpus.jsonl": PASSAGES, "corpus.parquet": b"PAR1"}  # It has been converted.
+    env = SearchQA(write(tmp_path / "qa", contents))
+    tested = [env.source.open(task)[0] for task in env.tasks("test")]
+    assert {question.set for question in tested} == sets
+    assert len(tested) == 20 * (len(names.split()) - 1)
+    assert not any("of 0 file" in question.text for question in tested)
 
 
 def test_musiques_own_download_is_tested_on_its_answerable_dev_questions(tmp_path):
@@ -151,9 +198,9 @@ def test_musiques_own_download_is_tested_on_its_answerable_dev_questions(tmp_pat
     for version, own_rows in [("ans", rows[::2]), ("full", rows)]:
         contents |= {f"musique_{version}_v1.0_{s}.jsonl": own_rows for s in ("train", "dev")}
         contents[f"musique_{version}_v1.0_test.jsonl"] = [{"question": "no answer"}]
-    env = SearchQA(write(tmp_path, contents))
+    env = SearchQA(write(tmp_path / "musique", contents))
     assert sorted(env.tasks("test")) == [f"musique_ans_v1.0/dev/{i}" for i in (1, 2, 3)]
-    assert len(SearchQA(str(tmp_path / "musique_full_v1.0_dev.jsonl")).tasks("test")) == 3
+    assert len(SearchQA(str(tmp_path / "musique/musique_full_v1.0_dev.jsonl")).tasks("test")) == 3
 
 
 def test_success_is_reported_for_each_set(tmp_path, model_folder, monkeypatch, capsys):
@@ -190,6 +237,7 @@ def contents_of(env):
             r | {"question": r["question"].replace(" ", "\u2028 ")} for r in rows
         ),
         lambda rows: as_lines(r | {"metadata": None} for r in rows),
+        lambda rows: as_lines({key.title(): value for key, value in r.items()} for r in rows),
         lambda rows: as_lines(
             {"question": r["question"], "answer": "Limmat", "answer_aliases": ["Linth"]}
             for r in rows
@@ -215,7 +263,9 @@ def test_a_lone_file_is_split_three_ways_however_it_was_saved(tmp_path, save):
         ({"q.jsonl": [{"question": "?", "golden_answers": [None]}]}, {}, "an answer should be"),
         ({"q.json": '["?"]'}, {}, "entry 1 of .*q.json.*should be a dict"),
         ({"q.json": "[]"}, {}, "it has no entries"),
-        ({"q.jsonl": b"PAR1\xff\x00"}, {}, "cannot read .*q.jsonl"),
+        ({"q.jsonl": b"\xff\x00"}, {}, "cannot read .*q.jsonl"),
+        ({"q.jsonl": b"PAR1\xff\x00"}, {}, "q.jsonl is a Parquet file"),
+        ({"train.jsonl": questions(1), "test.parquet": b"PAR1\xe0"}, {}, "test.parquet is a Parq"),
         ({"q.csv": "question,answer"}, {}, "no .json or .jsonl file"),
         ({"q.json": "[]", "q.jsonl": ""}, {}, "both the train file of q"),
         ({"q.jsonl": questions(1), "corpus.jsonl": [{"body": ""}]}, {}, "entry 1 of .*contents"),
@@ -229,7 +279,7 @@ def test_a_lone_file_is_split_three_ways_however_it_was_saved(tmp_path, save):
 )
 def test_bad_files_and_options_are_named(tmp_path, contents, options, message):
     with pytest.raises(UserError, match=message):
-        SearchQA(write(tmp_path, {"corpus.jsonl": PASSAGES} | contents), **options)
+        SearchQA(write(tmp_path / "qa", {"corpus.jsonl": PASSAGES} | contents), **options)
 
 
 def test_no_corpus_and_too_large_a_corpus_point_to_the_retriever(tmp_path):

@@ -130,8 +130,8 @@ def test_a_files_name_gives_its_split_or_else_the_ids_do(row, tmp_path):
     assert sum(map(len, splits)) == 43 and len(splits[0]) > 25
     assert env.source.task("some__halves-0") == env.source.task("some__halves-9")
     saved(data, rows[0], name="test-2.jsonl")
-    with pytest.raises(UserError, match="train-00000.json .*also in .*test-2.jsonl, in another"):
-        SWE(str(data), checkouts=str(tmp_path / "checkouts"), test_seconds=1)
+    env = SWE(str(data), checkouts=str(tmp_path / "checkouts"), test_seconds=1)
+    assert "some__halves-0" in set(env.tasks("test")) - set(env.tasks("train"))
 
 
 def test_a_runners_own_repository_may_be_edited_and_no_other_may_shadow_it(row):

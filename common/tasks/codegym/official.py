@@ -3,7 +3,6 @@
 import json
 import random
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +13,12 @@ from ...seeds import stable_seed
 from ...text import call_key, expect, find_action, reading
 from .. import isolation
 from ..sandbox import Sandbox
+from ..splits import divided, file_split, held_out_note, row_split
 
 BEGIN, END = "<|FunctionCallBegin|>", "<|FunctionCallEnd|>"
 CALL = re.compile(r"{0}((?:(?!{0}).)*?){1}".format(*map(re.escape, (BEGIN, END))), re.DOTALL)
 ABILITY = re.compile(r"[^@]*@(.*?__(\w+))@(.*)", re.DOTALL)  # version@file_stem@configuration
 LAYOUT = 'It needs tasks with "prompt" and "ability", and their .py files. See docs/codegym.md.'
-SHARES = ["train"] * 8 + ["dev", "test"]
 
 
 @dataclass(frozen=True)
@@ -84,19 +83,22 @@ class Official:
             raise UserError(f"--data {data} is not a folder. {LAYOUT}")
         programs = {path.stem: path for path in data.rglob("*.py")}
         self.by_id: dict[str, Task] = {}
-        self.splits: dict[str, list[str]] = defaultdict(list)
+        named = []
         for path in sorted([*data.glob("*.jsonl"), *data.glob("*.json")]):
+            split = file_split(path, data)
             for number, (place, row) in enumerate(json_records(path, "--data", LAYOUT)):
                 with reading(place, LAYOUT):
                     if number == 0 and "ability" not in expect(row, dict, "it"):
                         break  # Not a task file: e.g. the environments' source coding problems.
-                    self.add(row, programs)
+                    named.append((self.add(row, programs), row_split(row, split)))
         if not self.by_id:
             raise UserError(f"--data {data} holds no CodeGym task. {LAYOUT}")
         isolation.method()  # Without isolation, fail now rather than at the first episode.
-        self.description = f"CodeGym ({len(self.by_id):,} tasks)"
+        self.splits = divided(named, key=lambda task: self.by_id[task].file.stem)
+        self.description = f"CodeGym ({len(self.by_id):,} tasks){held_out_note(named)}"
 
-    def add(self, row: dict[str, object], programs: dict[str, Path]) -> None:
+    def add(self, row: dict[str, object], programs: dict[str, Path]) -> str:
+        """Add a row's task, and return its id."""
         if not (found := ABILITY.fullmatch(expect(row["ability"], str, "ability"))):
             raise ValueError("ability should be version@id__Class@configuration")
         stem, class_name, configuration = found.groups()
@@ -107,12 +109,11 @@ class Official:
             for message in expect(row["prompt"], list, "prompt")
         ]
         task = f"{stem}/{stable_seed(configuration):x}"
-        if task not in self.by_id:
-            self.by_id[task] = Task(opening, programs[stem], class_name, configuration)
-            self.splits[SHARES[stable_seed(stem) % len(SHARES)]].append(task)
+        self.by_id.setdefault(task, Task(opening, programs[stem], class_name, configuration))
+        return task
 
     def tasks(self, split: str) -> list[str]:
-        return sorted(self.splits[split], key=stable_seed)
+        return self.splits[split]
 
     def open(self, task: str, seed: int) -> Program:
         return Program(self.by_id[task], seed)

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
@@ -16,15 +15,14 @@ from typing import Any
 
 from ...errors import UserError
 from ...files import json_records
-from ...seeds import stable_seed
 from ...text import expect, reading
+from ..splits import divided, file_split, held_out_note, row_split
 from .grading import Task, files_of, pytest_statuses
 from .trees import Container, Folder, Tree, prefixes
 
 LAYOUT = "It needs SWE-bench's or SWE-rebench's rows. See docs/swe.md."
 EXTRA = "pip install mini-swe-agent==2.4.6 swebench==5.0.2"
 SUFFIXES = {".json", ".jsonl", ".parquet"}
-SHARES = ["train"] * 8 + ["dev", "test"]
 PYTEST = "python -m pytest -rA --tb=short --color=no -p no:cacheprovider"
 COMMANDS = {
     "django/django": "python tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1",
@@ -171,15 +169,14 @@ class Official:
         self.docker_args = [f"--memory={self.memory}", *docker_args]
         self.by_id: dict[str, Task] = {}
         self.places: dict[str, str | tuple[Path, str | None]] = {}  # an image, or a checkout
-        self.splits: dict[str, list[str]] = defaultdict(list)
         files = [data]
         if data.is_dir():
             found = [file for file in data.rglob("[!.]*") if file.suffix.lower() in SUFFIXES]
             files = sorted(found)
         local, unusable = Path(checkouts).expanduser() if checkouts else None, 0
-        homes: dict[str, tuple[str, Path]] = {}
+        named = []
         for file in files:
-            named = re.match(r"(train|dev|test)(?![a-z])", file.name.lower())
+            split = file_split(file, data)
             for where, row in rows_of(file):
                 with reading(where, LAYOUT):
                     name = expect(expect(row, dict, "it")["instance_id"], str, "instance_id")
@@ -189,11 +186,8 @@ class Official:
                     if not (place and task.fail_to_pass):
                         unusable += 1
                         continue
-                    split = named[1] if named else SHARES[stable_seed(name) % len(SHARES)]
-                    if homes.setdefault(name, (split, file))[0] != split:
-                        raise ValueError(f"{name} is also in {homes[name][1]}, in another split")
                     self.by_id[name], self.places[name] = task, place
-                    self.splits[split].append(name)
+                    named.append((name, row_split(row, split)))
         if not self.by_id:
             raise UserError(f"--data {data} has no task with an image and a failing test. {LAYOUT}")
         if local:
@@ -202,10 +196,12 @@ class Official:
             check_docker()
         left_out = f", {unusable:,} with no image or failing test left out" if unusable else ""
         where = "local checkouts" if local else "Docker"
+        self.splits = divided(named)
         self.description = f"SWE tasks of {data.name} ({len(self.by_id):,} in {where}{left_out})"
+        self.description += held_out_note(named)
 
     def tasks(self, split: str) -> list[str]:
-        return sorted(set(self.splits[split]), key=stable_seed)
+        return self.splits[split]
 
     def task(self, name: str) -> Task:
         return self.by_id[name]
