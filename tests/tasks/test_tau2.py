@@ -1,23 +1,27 @@
 """tau2-bench's own package and data, with a scripted user and judge on the loopback interface."""
 
 import json
+import threading
 
 import pytest
-from helpers import chat_server, everything, played, refused_early, saying
+from helpers import chat_server, everything, played, refused_early, say, saying
 from scripts import ANY_BATCH, SCRIPTS
 
-from common import UserError
+from common import Environments, UserError
 from common.tasks.tau2 import Tau2
 
 KEY = "sk-secret-0123456789"
 
 
+def verdicts(met, count=20):
+    """The default is more than any task has assertions."""
+    verdict = {"expectedOutcome": "", "reasoning": "", "metExpectation": met}
+    return json.dumps({"results": [verdict] * count})
+
+
 def customer(question):
     if "expectedOutcomes" in question:
-        met = "Goodbye, happy" in question
-        return json.dumps(
-            {"results": [{"expectedOutcome": "", "reasoning": "", "metExpectation": met}]}
-        )
+        return verdicts("Goodbye, happy" in question)
     return "###STOP###" if "Goodbye" in question else "I need help."
 
 
@@ -73,20 +77,96 @@ def test_gold_calls_win_and_doing_nothing_loses(server, tau2_data, domain, sizes
     assert (len(whole.tasks("test")), whole.tasks("train")) == (sum(sizes), [])
 
 
-def test_the_judge_is_on_our_server_and_the_answers_are_in_no_prompt(server, tau2_data):
-    env = make(server, tau2_data)
+def judged_task(env):
     judged = [
         (t, c) for t, c in changing(env) if c.nl_assertions and "NL_ASSERTION" in c.reward_basis
     ]
     if not judged:
         pytest.skip("this build of tau2 has no judge in its reward")
-    task, criteria = judged[0]
+    return judged[0]
+
+
+def test_the_judge_is_on_our_server_and_the_answers_are_in_no_prompt(server, tau2_data):
+    task, criteria = judged_task(env := make(server, tau2_data))
     assert [reward(env, task, gold(criteria, bye)) for bye in ("Goodbye, happy", "Goodbye")] == [
         1,
         0,
     ]
     opening = env.reset(task, seed=0)
     assert criteria.nl_assertions[0] not in repr(opening) and opening.messages[0]["tools"]
+
+
+def judging(reply):
+    return lambda question: reply if "expectedOutcomes" in question else customer(question)
+
+
+@pytest.mark.parametrize("form", ["```json\nX\n```", '<think>{"a": 1}</think>My verdict: X Bye.'])
+def test_a_judge_may_wrap_its_json(server, tau2_data, form):
+    task, criteria = judged_task(env := make(server, tau2_data))
+    for met in (True, False):
+        server.answer = judging(form.replace("X", verdicts(met)))
+        assert reward(env, task, gold(criteria)) == met
+
+
+@pytest.mark.parametrize("reply", ["", "Yes.", verdicts(True, 0), '{"results": [{}]}', '{"a": 1}'])
+def test_a_judge_that_gives_no_verdict_is_an_outage(server, tau2_data, reply):
+    task, criteria = judged_task(env := make(server, tau2_data))
+    server.answer = judging(reply)
+    with pytest.raises(ConnectionError):
+        reward(env, task, gold(criteria))
+
+
+def calling(arguments):
+    function = {"name": "no_such_tool", "arguments": arguments}
+    return {"content": "Hm.", "tool_calls": [{"id": "1", "type": "function", "function": function}]}
+
+
+@pytest.mark.parametrize(
+    "reply", ["", calling("{oops"), (400, '{"error": {"message": "too long"}}'), (200, "{}")]
+)
+def test_a_users_empty_or_malformed_reply_is_an_outage_and_no_turn(server, tau2_data, reply):
+    options = flags(server, tau2_data)[-1]
+    with Environments("tau2", data=str(tau2_data), env_args=options) as envs:
+        episodes = envs.start(envs.tasks("test")[:1], [0])
+        server.answer = lambda question: reply
+        say(envs, episodes, ["Hello"])
+    assert (episodes[0].end, episodes[0].turns) == ("outage", [])
+
+
+def test_a_user_who_leaves_before_the_agent_speaks_is_an_outage(server, tau2_data):
+    env = make(server, tau2_data)
+    server.answer = lambda question: "###STOP###"
+    with pytest.raises(ConnectionError, match="before it began"):
+        env.reset(env.tasks("test")[0], seed=0)
+
+
+def test_tau2s_200_steps_end_an_episode_that_would_have_won(server, tau2_data):
+    env = make(server, tau2_data, domain="airline")
+    task, criteria = changing(env)[0]
+    # The user's greeting is one step, and each reply of the agent leads to two.
+    for replies, won in [(99, 1), (100, 0)]:
+        idle = [call("calculate", {"expression": "1"})] * (replies - len(gold(criteria)))
+        episode = played(env, task, saying(*idle, *gold(criteria)), max_turns=200)
+        assert (episode.end, len(episode.turns)) == ("done", replies)
+        assert episode.turns[-1].step.reward == won
+
+
+def test_the_users_failed_calls_count_towards_tau2s_ten_and_are_not_shown(server, tau2_data):
+    env = make(server, tau2_data)
+    env.reset(env.tasks("test")[0], seed=0)
+    server.answer, server.asked = lambda question: calling("{}"), []
+    step = env.step(env.parse("Hello"))
+    assert (step.done, step.reward, step.valid, step.messages) == (True, 0, True, [])
+    assert len(server.asked) == 10
+
+
+def test_more_than_ten_users_can_answer_at_once(server, tau2_data):
+    options, together = flags(server, tau2_data)[-1], threading.Barrier(12, timeout=20)
+    with Environments("tau2", data=str(tau2_data), env_args=options) as envs:
+        episodes = envs.start(envs.tasks("test")[:1] * 12, range(12))
+        server.answer = lambda question: f"I am number {together.wait()}."
+        say(envs, episodes, ["Hello"] * 12)
+    assert [len(episode.turns) for episode in episodes] == [1] * 12 and not together.broken
 
 
 def test_calculate_evaluates_no_text_and_ten_refusals_lose(server, tau2_data):

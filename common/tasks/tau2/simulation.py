@@ -1,6 +1,7 @@
 """Step tau2's orchestrator directly, because its Gymnasium wrapper turns a crash into reward 0."""
 
 import ast
+import json
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,11 @@ from loguru import logger
 
 logger.disable("tau2")  # Do this first, because importing tau2 also logs.
 
+import httpx  # type: ignore[import-not-found, unused-ignore]
 import litellm
-import openai
+from tau2.config import DEFAULT_MAX_ERRORS, DEFAULT_MAX_STEPS
 from tau2.data_model.message import AssistantMessage, ToolCall, UserMessage
-from tau2.data_model.simulation import SimulationRun
+from tau2.data_model.simulation import SimulationRun, TerminationReason
 from tau2.evaluator import evaluator_nl_assertions
 from tau2.evaluator.evaluator import EvaluationType, evaluate_simulation
 from tau2.orchestrator.orchestrator import Orchestrator, Role
@@ -24,9 +26,12 @@ from tau2.utils.llm_utils import generate
 
 from ...endpoint import api_key, without_key
 from ...errors import UserError, summary
+from ...files import json_in
 from ...records import Message
 
 litellm.suppress_debug_info, litellm.telemetry = True, False
+# tau2's own client has ten connections, for which all the episodes of a batch would queue.
+litellm.client_session = httpx.Client(limits=httpx.Limits(max_connections=None))
 OPERATORS: dict[type, Any] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.USub: operator.neg, ast.UAdd: operator.pos,
@@ -52,15 +57,24 @@ def safe_arguments(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def key_redacted() -> Iterator[None]:
-    """Redact the API key from errors: a server may echo it, and episodes store the error text."""
+def as_outage() -> Iterator[None]:
+    """As in tau2, a failure of the user or the grader is retried, and is never the agent's loss.
+
+    A server may echo the API key, and episodes store the error's text, so it is redacted.
+    """
     try:
         yield
     except Exception as error:
-        # A server failure is an outage, but a rejected request may be the policy's fault.
-        down = isinstance(error, openai.APIError) and not isinstance(error, openai.BadRequestError)
-        kind = ConnectionError if down else RuntimeError
-        raise kind(without_key(f"{type(error).__name__}: {error}")) from None
+        raise ConnectionError(without_key(f"{type(error).__name__}: {error}")) from None
+
+
+def ask_judge(*args: Any, **options: Any) -> Any:
+    """tau2 parses the judge's whole reply as JSON, but many models add a fence or a remark."""
+    reply = generate(*args, **options)
+    if not (verdicts := json_in(reply.content or "", dict)):
+        raise ValueError(f"the judge gave no JSON object: {reply.content!r:.200}")
+    reply.content = json.dumps(verdicts)
+    return reply
 
 
 class Agent:
@@ -92,26 +106,42 @@ class Conversation:
         )
         self.tools = [tool.openai_schema for tool in env.get_tools()]
         self.policy, self.agent = env.get_policy(), Agent()
-        self.run = Orchestrator(domain.name, self.agent, user, env, task, seed=seed % 2**31)
+        limits = {"max_steps": DEFAULT_MAX_STEPS, "max_errors": DEFAULT_MAX_ERRORS}
+        self.run = Orchestrator(
+            domain.name, self.agent, user, env, task, seed=seed % 2**31, **limits
+        )
         self.run.initialize()
-        self.errors = 0
+        self.errors = 0  # of the agent's own calls
+
+    def opening(self) -> list[Message]:
+        messages = self.listen()
+        if self.run.done:
+            raise ConnectionError("the simulated user ended the conversation before it began")
+        return messages
+
+    def advance(self) -> None:
+        """Take one step, and apply the limits that tau2's own loop checks between steps."""
+        run = self.run
+        run.step()
+        if run.to_role != Role.ENV and run.step_count >= run.max_steps:
+            run.done, run.termination_reason = True, TerminationReason.MAX_STEPS
+        if run.to_role != Role.ENV and run.num_errors >= run.max_errors:
+            run.done, run.termination_reason = True, TerminationReason.TOO_MANY_ERRORS
 
     def listen(self) -> list[Message]:
         """Let the user and the tools act until it is the agent's turn."""
-        with key_redacted():
-            for _ in range(self.run.max_steps):  # the user may call tools of its own
-                if self.run.done or self.run.to_role == Role.AGENT:
-                    break
-                self.run.step()
-            else:
-                raise RuntimeError("the simulated user never stops calling tools")
+        with as_outage():
+            while not self.run.done and self.run.to_role != Role.AGENT:
+                self.advance()
+        if self.run.to_role != Role.AGENT:  # The last message was meant for the user.
+            return []
         heard = getattr(self.run.message, "tool_messages", [self.run.message])
         self.errors += sum(getattr(message, "error", False) for message in heard)
         return [{"role": m.role, "content": without_key(m.content or "")} for m in heard]
 
     def say(self, text: str) -> list[Message]:
         self.agent.reply = AssistantMessage(role="assistant", content=text)
-        self.run.step()
+        self.advance()
         return self.listen()
 
     def call(self, calls: list[tuple[str, dict[str, Any]]]) -> list[Message]:
@@ -122,14 +152,14 @@ class Conversation:
             for i, (name, given) in enumerate(calls)
         ]
         self.agent.reply = AssistantMessage(role="assistant", tool_calls=made)
-        self.run.step()
+        self.advance()
         return self.listen()
 
     def reward(self) -> float | None:
-        """Return the reward, or None before the end. As in tau2, ten failed calls give reward 0."""
+        """Return the reward, or None before the end. tau2 gives 0 if a limit was the end."""
         run = self.run
         if not run.done:
-            return 0.0 if self.errors >= run.max_errors else None
+            return None
         untimed = {"id": "", "start_time": "", "end_time": "", "duration": 0}
         simulation = SimulationRun(
             **untimed,
@@ -137,10 +167,14 @@ class Conversation:
             termination_reason=run.termination_reason,
             messages=run.trajectory,
         )
-        with key_redacted():
+        with as_outage():
             graded = evaluate_simulation(
                 simulation, run.task, EvaluationType.ALL, False, run.domain
             )
+        if graded.reward and graded.nl_assertions is not None:
+            asked = run.task.evaluation_criteria.nl_assertions or []
+            if len(graded.nl_assertions) < len(asked):  # tau2 takes a missing verdict for a pass.
+                raise ConnectionError(f"the judge did not rule on all {len(asked)} assertions")
         return float(graded.reward)
 
 
@@ -159,12 +193,13 @@ class Domain:
         # tau2 has no setting for its judge, which would default to an OpenAI model.
         evaluator_nl_assertions.DEFAULT_LLM_NL_ASSERTIONS = f"openai/{judge}"
         evaluator_nl_assertions.DEFAULT_LLM_NL_ASSERTIONS_ARGS = self.server
+        evaluator_nl_assertions.generate = ask_judge
         try:
-            with key_redacted():
+            with as_outage():
                 for model in {user, judge}:
                     question = UserMessage(role="user", content="Answer with one word: ready?")
                     generate(f"openai/{model}", [question], **self.server)
-        except (ConnectionError, RuntimeError) as error:
+        except ConnectionError as error:
             raise UserError(
                 f"--env tau2: the server at {url} failed ({error!s:.300}). Check the url, user and "
                 "judge of --env-args, and OPENAI_API_KEY."
