@@ -66,6 +66,72 @@ def test_a_success_is_an_ending_with_enough_reward(win, text, won):
     assert (turn.step.done, turn.step.success) == (True, won)
 
 
+class Scripted:
+    """Gives the `info` and the spaces that a test asks for."""
+
+    def __init__(self, first=None, later=None, **spaces):
+        self.first, self.later = first or {}, later or {}
+        vars(self).update(spaces)
+
+    def reset(self, seed=None):
+        return "Go.", self.first
+
+    def step(self, action):
+        return "So.", 0, False, False, self.later
+
+
+@pytest.mark.parametrize(
+    ("options", "valid"),
+    [
+        ({}, [True, True]),
+        ({"later": {"is_action_valid": False}}, [False, False]),
+        ({"later": {"invalid_move": True}}, [False, False]),
+        ({"later": {"invalid_move": False}, "action_space": []}, [True, True]),
+        ({"first": {"admissible_commands": ["Up"]}}, [True, False]),
+        ({"action_space": ["up"], "observation_space": ["Go."]}, [True, False]),
+        ({"action_space": [], "observation_space": []}, [True, True]),  # placeholders
+    ],
+)
+def test_an_action_is_valid_if_the_environment_accepts_it(options, valid):
+    env = Gym(f"{__file__}:Scripted", **options)
+    assert [played(env, "0", saying(text)).turns[0].step.valid for text in ("up", "hm")] == valid
+
+
+@pytest.mark.skipif(not find_spec("gymnasium"), reason="needs the gym extra")
+def test_gymnasiums_text_space_says_what_is_valid():
+    text = pytest.importorskip("gymnasium.spaces").Text
+    spaces = {"action_space": text(2, charset="01"), "observation_space": text(9, charset="Go.")}
+    episode = played(Gym(f"{__file__}:Scripted", **spaces), "0", saying("10", "2", "101"))
+    assert [turn.step.valid for turn in episode.turns] == [True, False, False]
+
+
+@needs_gem
+@pytest.mark.parametrize(
+    ("game", "good", "refused"),
+    [
+        ("GuessTheNumber-v0-hard", "1", "999"), ("Mastermind-v0-easy", "1 2", "1 2 3 4 5"),
+        ("TowerofHanoi-v0-easy", "A C", "B C"), ("Minesweeper-v0-easy", "flag 0 0", "reveal 99 99"),
+    ],
+)  # fmt: skip
+def test_a_move_that_a_gem_game_refuses_or_cannot_read_is_invalid(game, good, refused):
+    env = Gym("gem:make", f"game:{game}")
+    replies = [rf"So \boxed{{{good}}}", rf"\boxed{{{refused}}}", r"\boxed{?}", "I wonder."]
+    steps = [played(env, "0", saying(reply)).turns[0].step for reply in replies]
+    assert [step.valid for step in steps] == [True, False, False, False]
+    assert [step.reward for step in steps[1:]] == [0, -0.1, -0.1]
+
+
+@needs_gem
+def test_gems_questions_need_an_answer_and_its_eval_sets_are_not_trained_on(monkeypatch):
+    monkeypatch.setattr("gem.make", lambda id: Scripted())  # The real ones download a data set.
+    env = Gym("gem:make", "math:GSM8K")
+    episode = played(env, "0", saying(r"\boxed{\frac{1}{2}}", "<answer>2</answer>", "It is 2."))
+    assert [turn.step.valid for turn in episode.turns] == [True, True, False]
+    assert env.tasks("train")
+    held = Gym("gem:make", "eval:MATH500")
+    assert held.tasks("test") and held.tasks("train") == held.tasks("dev") == []
+
+
 def test_a_missing_package_is_named():
     with pytest.raises(UserError, match="pip install gymnasium"):
         Gym("no_such_package:make")

@@ -93,8 +93,9 @@ def test_without_isolation_it_runs_only_after_opting_out(nothing_works, reached,
 def test_an_environment_that_runs_such_code_is_refused_at_once(nothing_works):
     with pytest.raises(UserError, match="nothing here can isolate it"):
         Environments("swe")
-    with pytest.raises(UserError, match="we cannot isolate it"):
-        Environments("gym", env_args='{"make": "gem:make", "id": "code:Taco8k"}')
+    for name in ("code:Taco8k", "eval:CodeContest"):
+        with pytest.raises(UserError, match="we cannot isolate it"):
+            Environments("gym", env_args=f'{{"make": "gem:make", "id": "{name}"}}')
     assert Environments("codegym").tasks("train")  # the built-in tasks run none
 
 
