@@ -46,6 +46,10 @@ class ScienceWorld:
         if not (ids := set(str(without).split())) <= ID2TASK.keys():
             raise UserError(f"--env-args: without is a string of ids from {' '.join(ID2TASK)}")
         self.names = [name for name in self.names if name not in map(ID2TASK.get, ids)]
+        if not isinstance(simplifications, str):
+            raise UserError(
+                '--env-args: simplifications is a string, such as "easy,openContainers"'
+            )
         self.description = (
             f"ScienceWorld ({len(self.names)} tasks; simplifications: {simplifications or 'none'})"
         )
@@ -58,12 +62,23 @@ class ScienceWorld:
         os.environ.setdefault("JAVA_TOOL_OPTIONS", JAVA_OPTIONS)
         return ScienceWorldEnv()
 
+    def load(self, name: str, variation: int, gold_path: bool = False) -> None:
+        """The package takes "easy" only alone. In a list it fails, and says so only in `step`."""
+        words = set(self.simplifications.replace(",", " ").split())
+        try:
+            if "easy" in words and len(words) > 1:
+                self.game.load(name, variation, "easy")  # What it stands for depends on the task.
+                words = words - {"easy"} | set(self.game.get_simplifications_used().split(", "))
+            self.game.load(name, variation, ",".join(sorted(words)), generateGoldPath=gold_path)
+        except ValueError as error:
+            raise UserError(f"--env-args: {error}") from None
+
     @cached_property
     def splits(self) -> dict[str, list[str]]:
         """Interleave the tasks' variations, so that the first 200 of a split cover all tasks."""
         ranked: dict[str, list[tuple[int, str]]] = {"train": [], "dev": [], "test": []}
         for name in self.names:
-            self.game.load(name, 0, self.simplifications)
+            self.load(name, 0)
             for split, tasks in ranked.items():
                 variations = getattr(self.game, f"get_variations_{split}")()
                 tasks += [(rank, f"{name}/{number}") for rank, number in enumerate(variations)]
@@ -74,10 +89,10 @@ class ScienceWorld:
 
     def reset(self, task: str, *, seed: int) -> Step:
         name, variation = task.split("/")
-        self.task, self.score = (name, int(variation), self.simplifications), 0
+        self.task, self.score = (name, int(variation)), 0
         self.plan: list[str] | None = None
         with LOADING:
-            self.game.load(*self.task)
+            self.load(*self.task)
             opening = f"{self.game.get_task_description()}\n{self.game.server.step('look around')}"
         system = self.system.format(commands=", ".join(self.game.get_possible_actions()))
         messages = [{"role": "system", "content": system}, {"role": "user", "content": opening}]
@@ -97,10 +112,11 @@ class ScienceWorld:
         self.score = max(score, 0)  # Focusing on the wrong object scores -100.
         if self.plan and self.plan[0] == action.key:
             self.plan.pop(0)
+        out_of_moves = server.getNumMoves() > self.game.envStepLimit  # `wait` takes several.
         return Step(
             messages=[{"role": "user", "content": text}],
             reward=(self.score - before) / 100,
-            done=score < 0 or score == 100 or server.getCompleted(),
+            done=score < 0 or score == 100 or out_of_moves or server.getCompleted(),
             success=score == 100,
             valid=not text.startswith(REFUSALS),
         )
@@ -109,7 +125,7 @@ class ScienceWorld:
         """Follow the gold path, which knows where things are. Lower skill wastes more turns."""
         if self.plan is None:  # Finding the path can take seconds, so do it only on demand.
             with LOADING:
-                self.game.load(*self.task, generateGoldPath=True)
+                self.load(*self.task, gold_path=True)
                 self.game.server.step("look around")
             self.plan = [command.lower() for command in self.game.get_gold_action_sequence()]
         # A digit answers an open menu, so it must come next.

@@ -6,7 +6,9 @@ from importlib.util import find_spec
 import pytest
 from helpers import played, refused_early, saying
 
-from common.tasks.bfcl import BFCL, CATEGORIES
+from common.envs import LIMITS
+from common.run import parse_args
+from common.tasks.bfcl import BFCL, CATEGORIES, MAX_STEPS
 
 pytestmark = pytest.mark.skipif(not find_spec("bfcl_eval"), reason="needs bfcl-eval")
 
@@ -61,6 +63,43 @@ def test_a_call_too_many_and_an_unfinished_episode_lose(env):
     assert not wins(env, task, [call("pwd")] * 21) and wins(env, task, [call("pwd")] * 3 + replies)
     played(env, task, saying(*replies[:4]))
     assert env.grade().success is False
+
+
+@pytest.mark.parametrize("broken", ['<tool_call>\n{"name": "pwd", "arguments": {', "<tool_call>"])
+def test_a_malformed_call_ends_the_turn_with_no_retry(env, broken):
+    replies = gold(env, task := "multi_turn_base_0")
+    (turn,) = played(env, task, saying(broken)).turns
+    assert turn.step.messages == env.entries[task]["question"][1] and not turn.step.valid
+    assert not wins(env, task, [broken, *replies])
+    assert wins(env, task, [*replies[:-1], broken])
+
+
+def test_a_malformed_call_beside_a_good_one_is_skipped(env):
+    reply = '<tool_call>\n{"name": "ls", "arguments": {]}\n</tool_call>\n' + call("pwd")
+    (turn,) = played(env, "multi_turn_base_0", saying(reply)).turns
+    assert ["current_working_directory" in m["content"] for m in turn.step.messages] == [True]
+
+
+def test_a_task_that_is_stopped_in_its_last_request_is_still_graded(env):
+    replies = gold(env, task := "multi_turn_base_0")
+    assert wins(env, task, [*replies[:-1], *[call("pwd")] * (MAX_STEPS + 1)])
+
+
+def test_a_tool_keeps_its_response_schema(env):
+    tools = played(env, "multi_turn_base_0", saying()).tools
+    assert list(tools["cat"]["response"]["properties"]) == ["file_content"]
+
+
+@pytest.mark.parametrize("env", CATEGORIES, indirect=True)
+def test_our_turn_limit_is_never_reached_before_bfcls(env):
+    requests = max(len(entry["question"]) for entry in env.entries.values())
+    assert LIMITS["bfcl"]["max_turns"] >= requests * (MAX_STEPS + 1)
+
+
+def test_the_paper_preset_allows_bfcls_4096_tokens(script):
+    flags = ["--preset", "paper", "--env", "bfcl", "--eval-only"]
+    args = parse_args(script.module.Args, script.module.PRESETS, flags).for_evaluation()
+    assert (args.max_reply_tokens, args.max_context, args.max_turns) == (4096, 32768, 168)
 
 
 @pytest.mark.parametrize("env", ["miss_func"], indirect=True)

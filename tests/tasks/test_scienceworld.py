@@ -11,7 +11,7 @@ import pytest
 from helpers import ROOT, demonstrator, everything, played, refused_early, saying
 from scripts import ANY_BATCH, SCRIPTS
 
-from common import UserError
+from common import Environments, UserError
 from common.tasks.scienceworld import ScienceWorld
 
 pytestmark = pytest.mark.skipif(not find_spec("scienceworld"), reason="needs its extra, and Java")
@@ -55,6 +55,24 @@ def test_a_wrong_focus_ends_the_episode_with_nothing(env):
     assert [step.valid for step in steps] == [False, False, True, True]
     assert steps[2].reward > 0 and sum(step.reward for step in steps) == 0
     assert steps[3].done and not steps[3].success
+
+
+def test_the_packages_limit_on_moves_ends_the_episode_on_the_same_turn(env):
+    episode = played(env, "boil/0", saying(*["<action>wait</action>"] * 30))
+    assert episode.end == "done" and not episode.turns[-1].step.success
+    env.game.reset()
+    assert [env.game.step("wait")[2] for _ in episode.turns] == [t.step.done for t in episode.turns]
+
+
+def test_easy_can_be_combined_and_an_unknown_simplification_is_named(env, monkeypatch):
+    monkeypatch.setattr(env, "simplifications", "easy, openContainers")
+    for task, electrical in [("find-plant/0", False), ("power-component/0", True)]:
+        assert played(env, task, demonstrator(1)).turns[-1].step.success
+        used = env.game.get_simplifications_used()
+        assert "openContainers" in used and "teleportAction" in used
+        assert ("noElectricalAction" not in used) == electrical
+    with pytest.raises(UserError, match="Unknown simplification: 'eazy'.*openDoors"):
+        Environments("scienceworld", env_args='{"simplifications": "eazy"}')
 
 
 def test_an_unknown_task_is_named():

@@ -1,6 +1,7 @@
 """BFCL's multi-turn sets (Patil et al., 2025), run and graded by its package. Evaluation only."""
 
 import json
+from dataclasses import replace
 from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ from .. import calls, isolation
 from ..sandbox import Sandbox
 
 CATEGORIES = ("base", "miss_func", "miss_param", "long_context")
-MAX_STEPS = 20  # BFCL fails a task if one user message takes more tool-calling replies than this.
+MAX_STEPS = 20  # BFCL stops a task if one user message takes more tool-calling replies than this.
 SYSTEM = "Carry out each request with the tools. When it is done, or cannot be, reply with no call."
 TYPES = {"dict": "object", "float": "number"}  # BFCL's schemas use Python's type names.
 
@@ -41,11 +42,7 @@ def tools_of(classes: list[str]) -> calls.Schemas:
     from bfcl_eval.constants.executable_backend_config import MULTI_TURN_FUNC_DOC_FILE_MAPPING
 
     files = [f"multi_turn_func_doc/{MULTI_TURN_FUNC_DOC_FILE_MAPPING[name]}" for name in classes]
-    return {
-        name: {key: row[key] for key in ("name", "description", "parameters")}
-        for file in files
-        for name, row in rows(file, "name").items()
-    }
+    return {name: row for file in files for name, row in rows(file, "name").items()}
 
 
 class BFCL:
@@ -94,19 +91,24 @@ class BFCL:
         return calls.parse_all(text, self.schemas)
 
     def step(self, action: Action | None) -> Step:
-        if action is None and len(self.made) < len(self.entry["question"]):
-            self.made.append([])
-            return Step(messages=self.asks())
-        if action is None:
-            return self.grade()
-        written = [self.as_code(name, arguments) for name, arguments in calls.split(action)]
+        tried = calls.split(action) if action else []
+        readable = [call for call in tried if call[0] != calls.UNREADABLE]
+        if not readable:  # As in BFCL, a malformed call ends the turn, like a reply with no call.
+            return replace(self.next_request(), valid=not tried)
+        written = [self.as_code(name, arguments) for name, arguments in readable]
         self.made[-1].append([code for code in written if code])
         if len(self.made[-1]) > MAX_STEPS:
-            return Step(messages=[], done=True, success=False)
+            return self.grade()
         results = iter(self.sandbox.ask("execute", self.made[-1][-1]))
         texts = [next(results) if code else "Error: no such call." for code in written]
         messages = [{"role": "tool", "content": text} for text in texts]
         return Step(messages=messages, valid=not any(text.startswith("Error") for text in texts))
+
+    def next_request(self) -> Step:
+        if len(self.made) == len(self.entry["question"]):
+            return self.grade()
+        self.made.append([])
+        return Step(messages=self.asks())
 
     def as_code(self, name: str, arguments: dict[str, Any]) -> str | None:
         """Write a call as code. Only a known name, plain keywords and literals get evaluated."""
