@@ -104,9 +104,9 @@ def test_a_plugin_or_a_runner_that_passes_everything_earns_nothing(row, tmp_path
     assert attempt(SWE(official_row, checkouts=str(tmp_path / "checkouts")), cheats[0])[1].success
 
 
-def test_a_test_patch_that_does_not_apply_is_an_error_and_no_failure(row, tmp_path):
+def test_a_test_patch_that_does_not_apply_is_an_outage_and_no_failure(row, tmp_path):
     row["test_patch"] = diff({TESTS: (b"other\n", NEW)}).decode()
-    with pytest.raises(RuntimeError, match="test_patch does not apply"):
+    with pytest.raises(ConnectionError, match="test_patch does not apply"):
         attempt(local(tmp_path, row), FIX)
 
 
@@ -268,7 +268,7 @@ def test_the_tools_and_the_grader_work_through_mini_swe_agent(row, images, tmp_p
     runs = [call for call in lines(images / "calls.jsonl") if call[0] == "run"]
     assert len(runs) == 4 and all({"--rm", "--network=none"} <= set(call) for call in runs)
 
-    with pytest.raises(RuntimeError, match="cannot start gone: no such image"):
+    with pytest.raises(ConnectionError, match="cannot start gone: no such image"):
         attempt(SWE(saved(tmp_path, row | {"image": "gone"}, name="test-2.jsonl")))
     row["eval_script"] = (
         f"set -x\ngit checkout {row['base_commit']} {TESTS}\ngit apply <<'END'\n{row['test_patch']}"

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from .trees import Tree
+from .trees import SetupFailed, Tree
 
 Changes = Mapping[str, tuple[bytes | None, bytes]]  # path -> (old content or None, new content)
 
@@ -116,7 +116,7 @@ def grade(task: Task, patch: bytes, tree: Tree) -> tuple[bool, str]:
         return result.output if result.code else None
 
     if not task.script and (why := apply(task.test_patch.encode())) is not None:
-        raise RuntimeError(f"the task's test_patch does not apply: {why}")  # not the agent's fault
+        raise SetupFailed(f"the task's test_patch does not apply: {why}")
     if (why := apply(patch)) is not None:
         return False, f"The patch does not apply: {why}"
     if task.script:

@@ -25,6 +25,10 @@ class Refused(Exception):
     """A mistake by the agent, which is reported to the agent as an observation."""
 
 
+class SetupFailed(RuntimeError, ConnectionError):
+    """The task failed before any code of the agent's ran, so the pool takes it for an outage."""
+
+
 class Tree(Protocol):
     def resolve(self, path: str) -> str:
         """Return the path relative to the root, following links. Refuse one outside the tree."""
@@ -125,7 +129,7 @@ class Container:
                 container_timeout="12h",
             )
         except subprocess.CalledProcessError as error:
-            raise RuntimeError(f"Docker cannot start {image}: {error.stderr}") from error
+            raise SetupFailed(f"Docker cannot start {image}: {error.stderr}") from error
 
     def run(self, command: str, seconds: float = 60) -> Result:
         # mini-swe-agent's timeout kills only the Docker client, and it does not limit the output.
