@@ -686,7 +686,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
     "alfworld": {"max_turns": 20},
     "searchqa": {"max_turns": 4},
-    "--data": {"env_timeout": 3600.0},  # an image has to be pulled, and real tests take minutes
 }  # fmt: skip
 
 

@@ -7,6 +7,8 @@ import pytest
 from scripts import one_script
 
 from common.files import cache_home
+from common.run import parse_args
+from common.run.presets import within_positions
 
 
 def test_git_stages_nothing_of_a_run(run_on, tmp_path):
@@ -39,3 +41,11 @@ def test_the_default_context_fits_the_models_positions(run_on, model_folder, mor
     out = run_on("Coin", f"--model {short} --eval-only {more}")
     assert json.loads((out / "args.json").read_text())["args"]["max_context"] == context
     assert ("past the model's 300" in capsys.readouterr().out) == bool(more)
+
+
+@pytest.mark.parametrize("env", ["tau2", "bfcl"])
+def test_a_long_benchmark_leaves_a_short_model_room_for_its_prompts(script, model_folder, env):
+    model, presets = model_folder("qwen2", max_position_embeddings=8192), script.module.PRESETS
+    flags = ["--env", env, "--model", model, "--device", "cpu"]
+    args = within_positions(parse_args(script.module.Args, presets, flags), presets)
+    assert args.max_context == 8192 and args.max_reply_tokens <= 512
