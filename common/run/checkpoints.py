@@ -216,11 +216,9 @@ class Checkpoints:
         return is_worse(of_last, of_best, CLEAR)
 
     def load_last(self) -> None:
-        """With no update and no step, the start is both the best and the last."""
-        if update := self.run.updates_done:
-            tensors.load(self.folder.tensors(update), self.policy, None)
-        elif step := self.run.steps_done:
-            tensors.load(self.folder.step(step), self.policy, None)
+        update, step = self.run.updates_done, self.run.steps_done
+        last = self.folder.tensors(update) if update else self.folder.step(step)
+        tensors.load(last, self.policy, None)
 
     def load_best(self) -> str:
         """Return when those weights were checked, such as "update 8"."""
