@@ -37,6 +37,15 @@ def tool_list(tools: list[dict[str, Any]], any_call_form: bool) -> str:
     return "\n".join(lines)
 
 
+def calling(name: str, arguments: dict[str, Any], words: str = "") -> Message:
+    call = {
+        "type": "function",
+        "id": "call00001",
+        "function": {"name": name, "arguments": arguments},
+    }
+    return {"role": "assistant", "content": words, "tool_calls": [call]}
+
+
 class Chat:
     """A model's tokenizer and chat template. `stop_ids` are stop tokens besides its end of turn."""
 
@@ -50,6 +59,7 @@ class Chat:
         self.tokenizer, self.any_call_form, self.thinking = tokenizer, any_call_form, thinking
         special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         self.special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+        self.omits_words, self.headers = False, ("", "")  # until `template` has been tried
         system, tool = ({"role": role, "content": "probe"} for role in ("system", "tool"))
         # If the template rejects or silently drops a role, send its messages as the user.
         self.as_user = {
@@ -63,6 +73,16 @@ class Chat:
         except (TemplateError, TypeError):
             self.takes_tools = False
         self.find_reply_ends(special, set(stop_ids))
+        self.omits_words = self.puts_words_after_results()
+
+    def puts_words_after_results(self) -> bool:
+        """Gemma 4 shows a call's words after its result, and so ends a turn that must go on."""
+        result = {"role": "tool", "tool_call_id": "call00001", "name": "probe", "content": SEAM}
+        try:
+            text = self.template([EXCHANGE[0], calling("probe", {}, REPLY), result])
+        except (TemplateError, TypeError):
+            return False
+        return REPLY in text.partition(SEAM)[2]
 
     def find_reply_ends(self, special: dict[int, str], stops: set[int]) -> None:
         """Find the tokens that end a reply. Templates end a reply in one of three ways.
@@ -84,6 +104,8 @@ class Chat:
         self.empty_thought = "\n</think>\n\n" * self.opens_thought
         if "</think>" in header and (self.thinking or self.opens_thought):
             self.channel, self.empty_thought = "", header
+        if self.opens_thought and not header and before.rstrip().endswith("</think>"):
+            self.headers = before, cue + self.empty_thought
         if self.channel and self.closing[-1] not in stops and eos is not None:
             self.end_of_turn = [eos]
         self.stop_ids = frozenset({self.end_of_turn[-1], *stops})
@@ -117,10 +139,7 @@ class Chat:
 
     def write_call(self, name: str, arguments: dict[str, Any]) -> str:
         """Return a reply that makes one tool call, in the format of the model's own template."""
-        function = {"name": name, "arguments": arguments}
-        call = {"type": "function", "id": "call00001", "function": function}
-        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-        text = self.template([EXCHANGE[0], reply])
+        text = self.template([EXCHANGE[0], calling(name, arguments)])
         before, _, after = self.template(EXCHANGE).partition(REPLY)
         return text.removeprefix(commonprefix([text, before])).removesuffix(after)
 
@@ -186,14 +205,21 @@ class Chat:
         return self.encode(self.template([*EXCHANGE, *messages]).partition(REPLY)[2])
 
     def template(self, messages: list[Message], tools: Any = None, cue: bool = True) -> str:
-        return self.tokenizer.apply_chat_template(
+        # Gemma 4's turn goes on after a result. Its cue opens a thought, which a logged call lacks.
+        in_turn = self.omits_words and messages[-1]["role"] == "tool"
+        if self.omits_words:
+            messages = [m | {"content": ""} if m.get("tool_calls") else m for m in messages]
+        text = self.tokenizer.apply_chat_template(
             messages,
             tools=tools,
             tokenize=False,
-            add_generation_prompt=cue,
+            add_generation_prompt=cue and not in_turn,
             enable_thinking=self.thinking,
             strftime_now=date(2026, 1, 1).strftime,  # Llama's prompts include today's date.
         )
+        # Nemotron 3 shows an empty thought in a form that cannot follow its generation prompt.
+        shown, sampled = self.headers
+        return sampled + text.removeprefix(shown) if not cue and text.startswith(shown) else text
 
     def shows(self, messages: list[Message], tools: Any = None) -> bool:
         try:

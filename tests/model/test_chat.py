@@ -4,6 +4,7 @@ import pytest
 from helpers import CHATML, make_tokenizer, user
 
 from common import Chat, UserError
+from common.logs import Pair, encode_pair
 from common.run.warm.tiny import train_tokenizer
 from common.tasks import calls
 
@@ -173,3 +174,40 @@ def test_tools_are_listed_whole_and_with_no_form_of_call(chat):
     listing = f"go\n\nTools:\n{json.dumps(function, ensure_ascii=False)}"
     assert ids == chat.prompt([], [user(listing)])
     assert ids == chat.encode_chat([user("go")], json.dumps(tools))
+
+
+CALLS = "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
+
+
+def logged_pair(template, thinking=False, words=""):
+    call = words + '<tool_call>\n{"name": "dig", "arguments": {"bed": "%s"}}\n</tool_call>'
+    said = [("user", "Find the key."), ("assistant", call % "north"), ("tool", "Nothing.")]
+    prompt = [{"role": role, "content": content} for role, content in said]
+    chat = Chat(make_tokenizer(template), thinking=thinking)
+    pair = Pair(prompt=prompt, chosen=call % "south", rejected=call % "north")
+    return [chat.tokenizer.decode(ids) for ids in encode_pair(pair, chat)]
+
+
+def test_a_logged_call_is_not_trained_inside_an_open_thought():
+    template = (  # As in Nemotron 3, the cue ends in a newline that a past empty thought lacks.
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}" + CALLS + "<|im_end|>\n"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n<think>"
+        "{{ '\n' if enable_thinking else '</think>' }}{% endif %}"
+    )
+    prompt, chosen, _ = logged_pair(template, thinking=True)
+    assert prompt.endswith("<think>\n") and chosen.startswith('\n</think>\n\n{"name": "dig"')
+    prompt, chosen, _ = logged_pair(template)
+    assert prompt.endswith("<think></think>") and chosen.startswith('{"name": "dig"')
+
+
+def test_a_logged_reply_does_not_follow_a_closed_turn_without_a_header():
+    template = (  # As in Gemma 4, results stay in the model's turn, and words after them close it.
+        "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }}\n" + CALLS +
+        "{% if m.tool_calls %}{% for r in messages if r.role == 'tool' %}[{{ r.content }}]"
+        "{% endfor %}{% endif %}{{ m.content }}{{ '<|im_end|>\n' if m.content }}{% endfor %}"
+        "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|im_start|>assistant\n"
+        "{% elif add_generation_prompt and enable_thinking %}thought:{% endif %}"
+    )  # fmt: skip
+    prompt, chosen, _ = logged_pair(template, thinking=True, words="I will dig.\n")
+    assert prompt.endswith("[Nothing.]") and chosen.startswith('{"name": "dig"')
