@@ -7,7 +7,7 @@ from ..chat import Chat
 from ..envs.pool import Environments
 from ..settings import RunArgs
 from .loading import load_chat
-from .policy import Policy
+from .policy import Policy, check_context
 from .sampler import Sampler, load_sampler
 from .torch_sampler import TorchSampler
 
@@ -31,7 +31,10 @@ def load_agent(
     """A `frozen` agent only samples, and never with vLLM: a GPU has only one engine."""
     chat = load_chat(name, bool(envs and envs.any_call_form), args.thinking)
     if frozen:
-        policy = Policy(name, device=args.device, dtype=args.dtype, as_saved=True)
+        check_context(name, args.max_context, "torch")
+        policy = Policy(
+            name, device=args.device, dtype=args.dtype, memory_gb=args.memory_gb, as_saved=True
+        )
         return Agent(policy, chat, TorchSampler(policy, chat.stop_ids))
     policy = Policy.from_args(name, args)
     print(f"Memory: {policy.plan.describe(args.micro_batch_tokens, args.max_context)}")

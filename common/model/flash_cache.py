@@ -59,13 +59,13 @@ class FlashCache(PrefixCache):
             self.shape, self.step = (count, length + -length % GROWTH), None
         source_rows, moved = torch.tensor(sources, device=device), set()
 
-        def stores(layer: int, key: Tensor) -> list[Tensor]:
+        def stores(layer: int, *new: Tensor) -> list[Tensor]:
             """In the first pass, give each row its cached prefix, in place if the shape allows."""
             if layer not in moved:
                 moved.add(layer)
                 old = self.layers.get(layer, [])
                 if not old or old[0].shape[:2] != self.shape:
-                    self.layers[layer] = [key.new_zeros(*self.shape, *key.shape[1:]) for _ in "kv"]
+                    self.layers[layer] = [x.new_zeros(*self.shape, *x.shape[1:]) for x in new]
                 for store, before in zip(self.layers[layer], old, strict=False):
                     store[:count, :kept] = before[source_rows, :kept]
             return self.layers[layer]
@@ -82,7 +82,7 @@ class FlashCache(PrefixCache):
                 layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
             ) -> Tensor:
                 q, k, v = (x[0].transpose(0, 1).bfloat16() for x in (query, key, value))
-                for store, new in zip(stores(layer, k), (k, v), strict=True):
+                for store, new in zip(stores(layer, k, v), (k, v), strict=True):
                     store[rows, columns] = new[nodes]
                 k, v = (store.flatten(0, 1) for store in self.layers[layer])
                 out = flash(q, k, v, starts, (max(2, *counts), length), scale, used)

@@ -56,6 +56,10 @@ class PrefixCache:
         self.rows: list[list[int]] = []  # the tokens that each row holds; live rows come first
         self.layers: dict[int, list[Tensor]] = {}  # keys and values, each [rows, H_kv, length, d]
 
+    def kind(self, length: int, room: int) -> int | None:
+        """Any prompts may share a batch."""
+        return 0
+
     def lookup(self, prompts: list[list[int]]) -> list[tuple[int, int]]:
         """For each prompt, return the length and row of its longest cached prefix."""
         order = sorted(range(len(self.rows)), key=self.rows.__getitem__)
@@ -88,8 +92,10 @@ class PrefixCache:
                 layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
             ) -> Tensor:
                 if layer not in self.layers:
-                    shape = len(prompts), key.size(1), length, key.size(3)
-                    self.layers[layer] = [key.new_zeros(shape, dtype=dtype) for _ in "kv"]
+                    self.layers[layer] = [  # DeepSeek's keys are wider than its values.
+                        x.new_zeros(len(prompts), x.size(1), length, x.size(3), dtype=dtype)
+                        for x in (key, value)
+                    ]
                     for store, before in zip(self.layers[layer], old.pop(layer, []), strict=False):
                         torch.index_select(
                             before[:, :, :kept], 0, source_rows, out=store[:, :, :kept]
@@ -150,8 +156,15 @@ class PlainCache:
     def __init__(self, network: Network) -> None:
         self.network = network
 
+    def kind(self, length: int, room: int) -> int | None:
+        """Prompts may share a batch if their lengths are of one kind. With None, one is alone."""
+        switch = self.network.rope_switch
+        if length + room > self.network.longest_batched or length <= switch < length + room:
+            return None
+        return int(length > switch)
+
     def prefill(self, prompts: list[list[int]], room: int) -> Tensor:
-        width = max(map(len, prompts))
+        width, self.rows = max(map(len, prompts)), prompts
         self.cache = DynamicCache(config=self.network.model.config)
         self.mask = torch.tensor(
             [[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=self.network.device
@@ -161,9 +174,12 @@ class PlainCache:
     def keep(self, order: list[int]) -> None:
         if len(order) < len(self.mask):
             self.cache.reorder_cache(torch.tensor(order, device=self.network.device))  # type: ignore[arg-type]
-            self.mask = self.mask[order]
+            self.mask, self.rows = self.mask[order], [self.rows[row] for row in order]
 
     def decode(self, tokens: list[int]) -> Tensor:
+        self.rows = [[*row, token] for row, token in zip(self.rows, tokens, strict=True)]
+        if self.mask.size(1) == self.network.rope_switch:  # The cached keys have the short RoPE.
+            return self.prefill(self.rows, room=0)
         self.mask = F.pad(self.mask, (0, 1), value=1)
         return self.advance([[token] for token in tokens])
 

@@ -31,6 +31,12 @@ def optimizer_state(policy: Policy, optimizer: torch.optim.Optimizer) -> dict[st
         for entry in optimizer.state.values():
             entry["step"].zero_()
         optimizer.state.clear()
+    # A weight that has had no gradient has no state, but loading asks for every weight's.
+    entries: Any = state["state"]
+    example: dict[str, Any] = next(iter(entries.values()), {})
+    for name in sorted(policy.weights().keys() - entries.keys()):
+        weight = policy.weights()[name]
+        entries[name] = {k: torch.zeros_like(weight if v.dim() else v) for k, v in example.items()}
     return state
 
 

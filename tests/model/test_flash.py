@@ -9,7 +9,7 @@ from helpers import VOCABULARY, largest_gap, nudge, plain_model, random_samples,
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import common.model.policy
-from common.model import Policy, flash, flash_cache, memory, network
+from common.model import Policy, flash, flash_cache, memory, probe
 from common.model.torch_sampler import TorchSampler
 from common.model.tree import merge, tree_attention
 
@@ -44,7 +44,7 @@ def plain_flash(query, key, value, starts, longest, scale, used=None):
 def gpu(device, monkeypatch):
     """A GPU, or a CPU that takes a GPU's path."""
     if device == "cpu":
-        monkeypatch.setattr(network, "has_flash", lambda _, dtype: dtype == torch.bfloat16)
+        monkeypatch.setattr(probe, "has_flash", lambda _, dtype: dtype == torch.bfloat16)
         monkeypatch.setattr(flash, "flash", plain_flash)
         monkeypatch.setattr(flash_cache, "flash", plain_flash)
         monkeypatch.setattr(flash_cache, "recorded", lambda step: step)

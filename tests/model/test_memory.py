@@ -4,7 +4,10 @@ The meta device has shapes but no data, and takes a GPU's path. A GPU measures t
 """
 
 import copy
+import platform
 import re
+import subprocess
+import sys
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,16 +18,17 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import ROOT
 from scripts import SCRIPTS, one_script
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import common.model.policy
 import cope
 from benchmarks.random_model import SHAPES
 from common import Sample
-from common.model import Policy, flash_cache, kv, memory, network, torch_sampler, tree
+from common.model import Policy, flash_cache, kv, memory, network, probe, torch_sampler, tree
 from common.model.torch_sampler import TorchSampler
 from common.run import parse_args
 
@@ -88,8 +92,9 @@ def on_meta(monkeypatch):
 
     monkeypatch.setattr(F, "linear", rounding)
     monkeypatch.setattr(common.model.policy, "load_model", random_model)
+    monkeypatch.setattr(common.model.policy, "load_config", SHAPES.get)
     monkeypatch.setattr(common.model.policy, "fingerprint", lambda model: "")
-    monkeypatch.setattr(network, "has_flash", lambda _, dtype: dtype == torch.bfloat16)
+    monkeypatch.setattr(probe, "has_flash", lambda _, dtype: dtype == torch.bfloat16)
     monkeypatch.setattr(network.Network, "autocast", autocast)
     for module in (tree, kv):
         kernels = SimpleNamespace(scaled_dot_product_attention=efficient_attention)
@@ -173,6 +178,7 @@ def test_the_auto_plan_fits_a_gpu_that_is_limited_to_the_card(script, monkeypatc
     if args.memory_gb * 1e9 > total:
         pytest.skip(f"needs a GPU of {card} GB")
     monkeypatch.setattr(common.model.policy, "load_model", random_model)
+    monkeypatch.setattr(common.model.policy, "load_config", SHAPES.get)
     torch.compiler.set_stance("default")
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -203,9 +209,12 @@ def test_the_sampler_stays_within_its_budget_where_one_batch_would_not(model_fol
     ("flags", "plan"),
     [
         ("", "16,384 tokens, without activation checkpointing."),
-        ("--memory-gb 0.035", "1,024 tokens, without activation checkpointing. An episode of over"),
-        ("--memory-gb 0.035 --micro-batch-tokens 9000", "9,000 tokens, with activation"),
-        ("--memory-gb 0.035 --no-activation-checkpointing", "without activation checkpointing."),
+        (
+            "--memory-gb 0.5315",
+            "1,024 tokens, without activation checkpointing. An episode of over",
+        ),
+        ("--memory-gb 0.5315 --micro-batch-tokens 9000", "9,000 tokens, with activation"),
+        ("--memory-gb 0.5315 --no-activation-checkpointing", "without activation checkpointing."),
         ("--activation-checkpointing", "16,384 tokens, with activation checkpointing."),
     ],
 )
@@ -216,7 +225,7 @@ def test_the_plan_is_printed_and_a_flag_beats_it(run_on, capsys, flags, plan):
 
 
 def test_only_a_pass_that_would_not_fit_is_checkpointed(model_folder):
-    policy, calls = Policy(model_folder("llama"), memory_gb=0.035), []
+    policy, calls = Policy(model_folder("llama"), memory_gb=0.5315), []
     policy.model.base_model.layers[0].input_layernorm.register_forward_hook(
         lambda *_: calls.append(1)
     )
@@ -228,9 +237,65 @@ def test_only_a_pass_that_would_not_fit_is_checkpointed(model_folder):
 
 
 @one_script
-def test_a_plan_that_cannot_fit_is_a_warning(run_on, capsys):
-    run_on("Coin", "--memory-gb 0.001")
+def test_a_longest_episode_that_may_not_fit_is_a_warning(run_on, capsys):
+    run_on("Coin", "--memory-gb 0.502")
     assert "we estimate that only 0 fit" in capsys.readouterr().out
+
+
+@one_script
+def test_a_budget_that_the_weights_exceed_is_refused(run_on, capsys, tmp_path):
+    with pytest.raises(SystemExit, match="2"):
+        run_on("Coin", "--memory-gb 0.5")
+    assert "--memory-gb 0.5 is too little" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def peak_of(code):
+    """Run `code` in a new process, and return its peak resident memory in GB."""
+    code += "\nprint(open('/proc/self/status').read())"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return int(re.search(r"VmHWM:\s*(\d+)", done.stdout)[1]) * 1024 / 1e9
+
+
+on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+# Each block is larger than the hole that the last one left between two small ones.
+FRAGMENTS = """
+import torch
+from common.model.memory import keep_freed_memory
+keep_freed_memory("cpu", 1.0)
+kept = []
+for megabytes in range(40, 70):
+    block = torch.ones(megabytes * 10**6, dtype=torch.uint8)
+    kept.append(torch.empty(39 * 10**6, dtype=torch.uint8))
+    del block
+"""
+
+
+@pytest.mark.slow
+@on_glibc
+def test_freed_memory_is_kept_only_within_the_budget():
+    assert 0.9 < peak_of(FRAGMENTS) < 1.1
+
+
+@pytest.mark.slow
+@on_glibc
+def test_saving_and_checking_a_model_needs_the_memory_of_one_file(model_folder, tmp_path):
+    config = AutoConfig.from_pretrained(model_folder("llama")).to_dict()
+    config |= {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 24}  # 0.6 GB
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    model.bfloat16().save_pretrained(start := tmp_path / "start")
+    code = f"""
+from pathlib import Path
+from common.model import Policy, load_chat, saving
+saving.FILE_BYTES = 5 * 10**7
+policy = Policy({str(start)!r}, lora_rank=4)
+chat = load_chat({model_folder("llama")!r})
+open("/proc/self/clear_refs", "w").write("5")  # resets the peak
+"""
+    assert peak_of(code + f"policy.save(Path({str(tmp_path / 'saved')!r}), chat)") < (
+        peak_of(code) + 0.2
+    )
 
 
 def test_each_flag_in_the_advice_after_running_out_of_memory_works_on_a_resume(

@@ -9,9 +9,8 @@ from helpers import (
     take_gradient,
 )
 
-from common import Sample, UserError
+from common import Sample
 from common.model import Policy
-from common.model.network import Network
 from common.model.tree import merge
 
 
@@ -54,13 +53,6 @@ def test_samples_do_not_affect_one_another(model_folder, name, seed):
 def test_only_models_that_need_it_take_the_plain_path(model_folder):
     names = ["llama", "qwen2", "qwen3", "qwen3.5", "gemma2", "mistral"]
     assert [name for name in names if Policy(model_folder(name)).prefix_tree] == names[:3]
-
-
-def test_an_output_layer_that_we_would_get_wrong_is_refused(model_folder):
-    model = plain_model(model_folder("llama"))
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.relu())
-    with pytest.raises(UserError, match="output layer"):
-        Network(model, torch.float32, prefix_tree=True)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from families import make
 from helpers import TOY_ENVS, everything, lines, plain_model, relative_error, torchrun
 from rank_cases import CASES, PAIRS, compute
 from scripts import ANY_BATCH, one_script
@@ -120,6 +121,16 @@ def test_two_ranks_train_a_pretrained_model_with_compiled_layers(script, device,
     torchrun(script.module.__file__, *flags, "--lr", "1e-5", "--device", device, "--out", tmp_path)
     first, second = lines(tmp_path / "metrics.jsonl")
     assert first["grad_norm"] > 0 and first["logprob_gap"] < 1e-3 and second["logprob_gap"] < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "longrope"])
+@one_script
+def test_two_ranks_train_and_save_other_families_as_one_does(script, device, tmp_path, name):
+    flags = [*script.flags, *GENTLY, "--model", make(name, tmp_path / "start"), "--device", device]
+    torchrun(script.module.__file__, *flags, "--out", tmp_path / "two")
+    script.module.main([*flags, "--out", str(tmp_path / "one")])
+    assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
 @pytest.mark.slow

@@ -1,0 +1,148 @@
+"""Test each way in which we run a model against its own forward pass, before any work.
+
+Comparing a few tokens cannot show what begins after thousands, such as a sliding window. So we also
+look at what the model asks of its attention, and move a sequence to the model's last positions.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+from ..errors import UserError, summary
+from ..records import Sample
+from .architecture import positions
+from .flash import has_flash
+from .kv import PlainCache, PrefixCache
+from .network import Network, Output
+from .tree import ATTENTION
+
+INSPECTED = "inspected"
+# The arguments of an attention function that do not change its result, or that the tree applies.
+HARMLESS = {"scaling", "position_ids", "cache_position", "use_cache", "is_causal", "return_dict"}
+# They share a prefix, differ in length, and each has a token for the sampler to decode.
+SAMPLES = [
+    Sample(prompt_ids=[5, 6, 7, 8, 9, 10, 11], ids=[12, 13]),
+    Sample(prompt_ids=[5, 6, 13, 11], ids=[9, 7]),
+]
+
+
+def inspected_mask(*, mask_function: Any, **_: Any) -> None:
+    if mask_function is not causal_mask_function:
+        raise NotImplementedError("a window, or chunks")
+
+
+def inspected(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **kw: Any) -> Any:
+    """Stand in for attention, and fail if it is given a mask, a window, a cap, sinks or a bias."""
+    given = [*mask, *(argument for name, argument in kw.items() if name not in HARMLESS)]
+    if any(torch.is_tensor(argument) or argument for argument in given):
+        raise NotImplementedError("more than causal attention")
+    return value.repeat_interleave(query.size(1) // value.size(1), 1).transpose(1, 2), None
+
+
+AttentionMaskInterface.register(INSPECTED, inspected_mask)
+AttentionInterface.register(INSPECTED, inspected)
+
+
+def own_logits(model: Any, device: torch.device) -> Tensor:
+    """Return the logits of the scored tokens of SAMPLES, by the model's own forward pass."""
+    logits = []
+    for sample in SAMPLES:
+        row = torch.tensor([sample.prompt_ids + sample.ids], device=device)
+        logits.append(model(row, use_cache=False).logits[0, len(sample.prompt_ids) - 1 : -1])
+    return torch.cat(logits).float()
+
+
+def is_close(actual: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
+
+
+def decoded_logits(network: Network, batch: list[Sample]) -> Tensor:
+    """Return the logits of the scored tokens, by the sampler's prefill and one decoding step."""
+    cache = (PrefixCache if network.prefix_tree else PlainCache)(network)
+    ending = batch[1:]  # These replies end at once, and leave the batch.
+    first = cache.prefill([sample.prompt_ids for sample in ending + batch], room=2)[len(ending) :]
+    cache.keep([*range(len(ending), len(ending) + len(batch))])
+    second = cache.decode([sample.ids[0] for sample in batch])
+    states = torch.stack([first, second], dim=1).flatten(0, 1)
+    return Output(network.features(states), network.head(), network.softcap).logits()
+
+
+def ignores_far_neighbours(network: Network) -> bool:
+    """Whether a sequence's result is the same beside a sequence at the model's last positions."""
+    row = SAMPLES[0].prompt_ids
+    last = int(min(max(positions(network.model.config), len(row)), network.rope_switch))
+    near, far = [*range(len(row))], [*range(last - len(row), last)]
+    beside_near, beside_far = (network.backbone([row, row], [near, p])[0] for p in (near, far))
+    return is_close(beside_far, beside_near)
+
+
+def works(test: Callable[[], bool]) -> bool:
+    """A model's code may fail in any way on a path that it was not written for."""
+    try:
+        return test()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+
+
+def unsupported(model: Any, why: str) -> UserError:
+    return UserError(f"--model: {model.config.model_type} is not supported, because {why}")
+
+
+@contextmanager
+def refusing(model: Any, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise unsupported(model, f"{problem} ({summary(error)})") from error
+
+
+@torch.no_grad()
+def choose_paths(network: Network, dtype: torch.dtype, prefix_tree: bool) -> None:
+    """Turn on each fast path that computes the model. Refuse it if the plain path does not."""
+    model, text = network.model, network.language_model
+
+    def trains(tolerance: float = 1e-3) -> bool:
+        return is_close(network(SAMPLES).logits(), expected, tolerance)
+
+    def samples(*batches: list[Sample]) -> bool:
+        return is_close(torch.cat([decoded_logits(network, batch) for batch in batches]), expected)
+
+    def tree_agrees() -> bool:
+        text.set_attn_implementation(INSPECTED)
+        network.backbone([SAMPLES[0].prompt_ids], [[*range(len(SAMPLES[0].prompt_ids))]])
+        text.set_attn_implementation(ATTENTION)
+        network.prefix_tree = True
+        return trains() and samples(SAMPLES)
+
+    with refusing(model, "it fails on a few tokens"):
+        expected = own_logits(model, network.device)
+        if not trains():
+            raise unsupported(model, "we cannot compute its output layer, or it is not causal")
+        if not ignores_far_neighbours(network):
+            raise unsupported(model, "its result depends on the longest sequence in the batch")
+        stock = text.config._attn_implementation
+        # The tree computes sequences of all lengths in one pass, and so with the same RoPE.
+        may_merge = text._supports_attention_backend and network.rope_switch == torch.inf
+        if prefix_tree and may_merge and not works(tree_agrees):
+            text.set_attn_implementation(stock)
+            network.prefix_tree = False
+        if not network.prefix_tree and not works(lambda: samples(SAMPLES)):
+            network.longest_batched = 0
+            if not samples(SAMPLES[:1], SAMPLES[1:]):
+                raise unsupported(model, "decoding from its cache gives another result")
+    network.dtype = dtype
+    if dtype != torch.float32:
+        with refusing(model, "it needs --dtype float32"):
+            network(SAMPLES)
+    network.flash = network.prefix_tree and has_flash(network.device, dtype)
+    # The kernel refuses older GPUs, and some sizes of head.
+    network.flash = network.flash and works(lambda: trains(tolerance=0.1))
