@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import tempfile
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -84,7 +85,8 @@ def placement(skeleton: Any) -> dict[str, str]:
 def reloaded_logits(folder: Path, places: dict[str, str], checksums: dict[str, int]) -> Tensor:
     """Load `folder` as a user would, and fail unless it has the weights that were written."""
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # It reports offloading.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The following device_map keys")  # those of buffers
         config = read_config(str(folder))
         model = from_pretrained(str(folder), config, device_map=places, offload_folder=scratch)
         for name, expected in checksums.items():
