@@ -36,12 +36,14 @@ so it can be pasted into any training loop.
 Shapes: P pairs and N trained tokens in a micro-batch, n in a chunk, d hidden size, V vocabulary.
 """
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import islice
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
@@ -50,10 +52,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from common import Action, Call, Chat, Environments, Episode, Move, Reply, Sample, Step, Turn
-from common import UserError, draw_batch, evaluation_metrics, plain_errors, printable, result_of
-from common import stable_seed, succeeded, wilson_interval, with_retries, without_thinking
-from common.logs import Log, Pair, changes_files, encode_pair, read_logs, read_pairs
+from common import Action, Call, Chat, Environments, Episode, Message, Move, Reply, Sample, Step
+from common import Turn, UserError, draw_batch, evaluation_metrics, plain_errors, printable
+from common import result_of, stable_seed, succeeded, wilson_interval, with_retries
+from common import without_thinking
+from common.logs import HeldOut, Log, Masker, Pair, changes_files, encode_pair
+from common.logs import read_logs, read_pairs
 from common.model import Agent, Output, gather, load_agent, load_chat, share
 from common.run import About, Checkpoints, Count, Fraction, Mark, Positive, Run, RunArgs
 from common.run import check_loss, episode_trial, parse_args, warm_start
@@ -218,7 +222,9 @@ def find_loops(log: Log, ignore: Sequence[str]) -> Loops:
     flags = loop_flags(calls)
     if not any(flags):  # true of most runs, whose calls then need no search for file changes
         return Loops(log, calls, flags, pairs=[], since={})
-    return Loops(log, calls, flags, mine(calls), since_last_time(log.calls))
+    # A fork begins with a copy of another run, which has already given the pairs of that part.
+    pairs = [(loop, end) for loop, end in mine(calls) if end.turn not in log.inherited]
+    return Loops(log, calls, flags, pairs, since_last_time(log.calls))
 
 
 def text_pair(loops: Loops, loop: Call, recovery: Call) -> Pair:
@@ -229,6 +235,7 @@ def text_pair(loops: Loops, loop: Call, recovery: Call) -> Pair:
         rejected=loop.reply,
         tools=loops.log.tools,
         run=loops.log.name,
+        task=loops.log.task or "",
         **loops.since[id(loop)],
     )
 
@@ -272,10 +279,10 @@ def collect_pairs(agent: Agent, envs: Environments, run: Run, args: Args) -> lis
             # 2. Flag the loops, and pair each one with its recovery.
             episodes = [episode for episode in episodes if episode.end != "outage"]
             found = [find_loops(Log.of(episode), args.ignore_tools) for episode in episodes]
-            mined = [
+            every = ((loops, *calls) for loops in found for calls in loops.pairs)
+            mined = [  # Each repeats its prompt, so long episodes could fill the disk with pairs.
                 (text_pair(loops, loop, recovery), sampled_pair(loop.sampled, recovery.sampled))
-                for loops in found
-                for loop, recovery in loops.pairs
+                for loops, loop, recovery in islice(every, args.mine_pairs)
             ]
             if not texts:  # examples for the report
                 show_loops(run, episodes, found)
@@ -291,6 +298,8 @@ def collect_pairs(agent: Agent, envs: Environments, run: Run, args: Args) -> lis
         if len(pairs) >= args.mine_pairs:
             break
     save_pairs(run, texts, survey)
+    if spare := survey.counts["pairs"] - len(texts):
+        run.note("Mining", f"One batch gave more than --mine-pairs, so {spare:,} were not kept.")
     if not args.mine_only:
         require_pairs(texts, survey, run, args)  # raises an error if there is none to train on
     return pairs
@@ -622,6 +631,8 @@ def refuse_repeat(episode: Episode, action: Action) -> Step | None:
 # ---- Appendix: counting loops --------------------------------------------------------------------
 
 SINCE = ("after_file_change", "after_user_message")
+# Each pair repeats its run so far, so without a limit they grow with the square of its length.
+MAX_PROMPT = 500_000  # characters: a context of 128k tokens
 
 
 def since_last_time(calls: Sequence[Call]) -> dict[int, dict[str, bool]]:
@@ -663,24 +674,37 @@ class Survey:
         """Count a run, and return its (loop, recovery) pairs."""
         return self.count(find_loops(log, self.ignore)).pairs
 
-    def pairs_of(self, logs: Iterable[Log]) -> Iterator[Pair]:
+    def pairs_of(
+        self, logs: Iterable[Log], masker: Masker | None = None, max_context: int = 0
+    ) -> Iterator[Pair]:
+        """Count each run, and yield its pairs, with no credentials."""
+        masker, limit = masker or Masker(), max(MAX_PROMPT, 4 * max_context)
         for log in logs:
-            loops = self.count(find_loops(log, self.ignore))
-            yield from (text_pair(loops, *calls) for calls in loops.pairs)
+            loops = find_loops(log, self.ignore)
+            if any(loops.flags):  # No text of any other run is kept.
+                masker.mask(log)
+            self.count(loops)
+            sizes = log.prompt_sizes() if loops.pairs else {}
+            fit = [(loop, end) for loop, end in loops.pairs if sizes[loop.turn] <= limit]
+            self.counts["pairs_too_long"] += len(loops.pairs) - len(fit)
+            self.counts["masked_credentials"] = len(masker.found)
+            yield from (text_pair(loops, loop, end) for loop, end in fit)
 
     def count(self, loops: Loops) -> Loops:
         log, calls, flags, pairs, since = loops
-        steps = [call for call, flag in zip(calls, flags, strict=True) if flag]
+        own = [call for call in calls if call.turn not in log.inherited]
+        steps = [c for c, s in zip(calls, flags, strict=True) if s and c.turn not in log.inherited]
         self.counts.update(
             runs=1,
-            steps=len(calls),
-            looping_runs=int(any(flags)),
+            steps=len(own),
+            inherited_calls=len(calls) - len(own),
+            looping_runs=int(bool(steps)),
             loop_steps=len(steps),
             pairs=len(pairs),
             pairs_across_user=sum(a.user_turn != b.user_turn for a, b in pairs),
             runs_without_calls=int(not calls),
             ignored_calls=len(log.calls) - len(calls),
-            calls_without_result=sum(call.observation is None for call in calls),
+            calls_without_result=sum(call.observation is None for call in own),
         )
         for what in SINCE:
             self.counts[f"loop_steps_{what}"] += sum(since[id(call)][what] for call in steps)
@@ -714,11 +738,14 @@ Files and runs that were left out: {left_out:,}
 Runs with no call: {runs_without_calls:,}
 Calls with no result: {calls_without_result:,}
 Calls that were ignored: {ignored_calls:,}
+Calls that a fork has from another run, and that count only there: {inherited_calls:,}
+Credentials that were masked: {masked_credentials:,}
 Tools that loop most: {looping_tools}
 Tools that end a loop: {chosen_tools}
 Pairs: {pairs:,}, in {file}
   after a file change, and trained only with --after-changes: {pairs_after_file_change:,}
-  with a user message between the loop and its recovery: {pairs_across_user:,}"""
+  with a user message between the loop and its recovery: {pairs_across_user:,}
+  not in that file, as their prompt is too long for a model: {pairs_too_long:,}"""
 
 
 def save_pairs(run: Run, pairs: Iterable[Pair], survey: Survey) -> None:
@@ -727,7 +754,8 @@ def save_pairs(run: Run, pairs: Iterable[Pair], survey: Survey) -> None:
     if not survey.counts:
         return
     run.write("loops.json", summary := survey.summary())
-    shown = summary | {"left_out": len(survey.left_out), "file": run.path / "pairs.jsonl"}
+    shown: dict[str, Any] = defaultdict(int, summary)
+    shown |= {"left_out": len(survey.left_out), "file": run.path / "pairs.jsonl"}
     for name, tools in survey.tools.items():
         shown[name] = ", ".join(f"{tool} {n:,}" for tool, n in tools.most_common(8)) or "none"
     lines = [SURVEY.format_map(shown)]
@@ -759,17 +787,39 @@ def check_flags(args: Args) -> None:
         )
 
 
-def given_pairs(survey: Survey, run: Run, args: Args) -> list[Pair]:
-    pairs = read_pairs(args.pairs)
+def given_pairs(survey: Survey, envs: Environments | None, run: Run, args: Args) -> list[Pair]:
+    """The pairs of --pairs and --logs, without credentials, and without any held-out task."""
+    if not (args.pairs or args.logs):
+        return []
+    held_out, masker, dropped = envs and HeldOut(envs), Masker(), Counter[str]()
+
+    def may_train(kind: str, task: str | None, messages: list[Message]) -> bool:
+        if held_out and held_out.has(task, messages):
+            dropped[kind] += 1
+            return False
+        return True
+
+    pairs = [pair for pair in read_pairs(args.pairs) if may_train("pairs", pair.task, pair.prompt)]
+    pairs = masker.masked_pairs(pairs)
     if args.logs:
-        pairs += survey.pairs_of(read_logs(args.logs, survey.left_out))
+        logs = read_logs(args.logs, survey.left_out)
+        logs = (log for log in logs if may_train("runs", log.task, log.messages))
+        pairs += survey.pairs_of(logs, masker, args.max_context)
         print("The logs hold {runs} runs, which give {pairs} pairs.".format_map(survey.counts))
-    if args.logs or pairs:
-        require_pairs(pairs, survey, run, args)
+    run.note("Credentials", masker.notice())
+    if dropped:
+        counts = " and ".join(f"{count:,} {kind}" for kind, count in dropped.items())
+        line = f"{counts} are of dev or test tasks of --env {args.env}, and are left out."
+        if not pairs:
+            raise UserError(f"there are no pairs to train on: {line}")
+        run.note("Held out", line)
+    require_pairs(pairs, survey, run, args)
     return pairs
 
 
 def require_pairs(pairs: list[Pair], survey: Survey, run: Run, args: Args) -> None:
+    if not pairs and survey.counts["pairs_too_long"]:
+        raise UserError("there are no pairs to train on: every prompt exceeds --max-context")
     if not pairs:
         raise UserError(
             "there are no pairs to train on. A pair needs a loop that another call ends, and "
@@ -794,27 +844,26 @@ def written_pair(pair: Pair, chat: Chat) -> Targets:
 
 def tokenized(pairs: list[Pair], chat: Chat, run: Run, args: Args) -> list[tuple[str, Targets]]:
     """Each pair's run and tokens, unless the template cannot write the pair or it is too long."""
-    encoded, refusals = [], []
+    fit, refusals = [], []
     for pair in pairs:
         try:
-            encoded.append((pair.run, written_pair(pair, chat)))
+            targets = written_pair(pair, chat)
         except ValueError as error:
             refusals.append(f"{pair.run}, as {error}")
-    if refusals and not encoded:
+            continue
+        if max(len(y.prompt_ids) + len(y.ids) for y in targets) <= args.max_context:
+            fit.append((pair.run, targets))
+    written = len(pairs) - len(refusals)
+    if refusals and not written:
         raise UserError(f"no pair can be written for this model, such as that of {refusals[0]}")
     if refusals:
         run.warn(f"{len(refusals)} pairs are left out, such as that of {refusals[0]}")
-    fit = [
-        (name, targets)
-        for name, targets in encoded
-        if max(len(y.prompt_ids) + len(y.ids) for y in targets) <= args.max_context
-    ]
-    if too_long := len(encoded) - len(fit):
-        run.warn(f"{too_long} of {len(encoded)} pairs exceed --max-context: left out")
+    if too_long := written - len(fit):
+        run.warn(f"{too_long} of {written} pairs exceed --max-context: left out")
     return fit
 
 
-def split_by_run(pairs: list[tuple[str, Targets]], args: Args) -> Splits:
+def split_by_run(pairs: list[tuple[str, Targets]], run: Run, args: Args) -> Splits:
     """With no environment, the pairs of a tenth of the runs are held out.
 
     A third as many runs again give the dev pairs, if there are enough to spare one.
@@ -828,14 +877,20 @@ def split_by_run(pairs: list[tuple[str, Targets]], args: Args) -> Splits:
         )
     dev = min(math.ceil(held / 3), args.dev_tasks) if len(names) >= 10 else 0
 
-    def of(some: set[str]) -> list[Targets]:
-        return [targets for name, targets in pairs if name in some]
-
-    return Splits(
-        train=of({*names[held + dev :]}),
-        dev=of({*names[held : held + dev]}),
-        held_out=of({*names[:held]}),
-    )
+    # Forks and repeated attempts share prompts, and each prompt must stay on one side.
+    sides: list[list[Targets]] = []
+    taken: set[tuple[int, ...]] = set()
+    for some in ({*names[:held]}, {*names[held : held + dev]}, {*names[held + dev :]}):
+        taken.update(tuple(chosen.prompt_ids) for side in sides for chosen, _ in side)
+        own = (targets for name, targets in pairs if name in some)
+        sides.append([targets for targets in own if tuple(targets[0].prompt_ids) not in taken])
+    splits = Splits(held_out=sides[0], dev=sides[1], train=sides[2])
+    if shared := len(pairs) - sum(map(len, sides)):
+        line = f"{shared} of {len(pairs)} pairs have a held-out pair's prompt, and are left out."
+        if not splits.train:
+            raise UserError(f"there are no pairs to train on: {line}")
+        run.note("Held out", line)
+    return splits
 
 
 @torch.no_grad()
@@ -890,6 +945,16 @@ def pair_rows(scores: Scores, losses: Tensor, args: Args) -> list[dict[str, floa
 
 def means(rows: list[dict[str, float]]) -> dict[str, float]:
     return {name: fmean(row[name] for row in rows) for name in rows[0]}
+
+
+def warn_if_worse(after: dict[str, Any], run: Run) -> None:
+    """An agent that gives up or makes invalid calls has fewer loops too."""
+    before = json.loads((run.path / "eval.json").read_bytes())["before"]
+    if "success" in before and after["success"] < before["ci95"][0]:
+        run.warn(
+            f"Success fell from {before['success']:.1%} to {after['success']:.1%}, below the "
+            "start's 95% interval, so a lower loop rate is no gain. Lower --lr, or raise --beta."
+        )
 
 
 def show_loops(run: Run, episodes: list[Episode], found: list[Loops]) -> None:
@@ -1002,7 +1067,7 @@ def experiment(envs: Environments | None, run: Run, args: Args) -> None:
     """Get the pairs, by mining or from files, and train between two evaluations."""
     stored = run.has(("pairs",))  # then a resume needs neither the files nor any mining
     survey = Survey(args.ignore_tools)
-    given = [] if stored else given_pairs(survey, run, args)
+    given = [] if stored else given_pairs(survey, envs, run, args)
     trained = [pair for pair in given if trains_on(pair, args)]
     run.begin(envs, uses_train_split=not (stored or given))
 
@@ -1014,7 +1079,7 @@ def experiment(envs: Environments | None, run: Run, args: Args) -> None:
     splits = run.get(("pairs",), Splits) if stored else Splits(train=[])
     if given:  # before the weights load, since they may not fit this model's template
         chat = load_chat(start, bool(envs and envs.any_call_form), args.thinking)
-        splits = split_by_run(tokenized(trained, chat, run, args), args)
+        splits = split_by_run(tokenized(trained, chat, run, args), run, args)
     if splits.held_out:
         run.show_prompt(splits.held_out[0][0].prompt_ids)
     agent = load_agent(start, args, envs, reference=True)
@@ -1047,7 +1112,9 @@ def experiment(envs: Environments | None, run: Run, args: Args) -> None:
             run.log_evaluation("last", *measure())
             saver.roll_back()
         saver.save_model("model")
-        run.log_evaluation("after", *measure())
+        result, episodes = measure()
+        run.log_evaluation("after", result, episodes)
+        warn_if_worse(result, run)
 
 
 @plain_errors()
@@ -1059,7 +1126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.logs and args.mine_only:  # no model, and one logged run in memory at a time
             survey = Survey(args.ignore_tools)
             logs = tqdm(read_logs(args.logs, survey.left_out), unit=" runs", leave=False)
-            save_pairs(run, survey.pairs_of(logs), survey)
+            save_pairs(run, survey.pairs_of(logs, max_context=args.max_context), survey)
             return
         check_loss(token_loss, token_columns([], "cpu"), args.compile)
         with nullcontext() if args.env == "none" else Environments.from_args(args) as envs:

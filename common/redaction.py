@@ -68,6 +68,11 @@ def public_settings(args: "DataclassInstance") -> dict[str, Any]:
     return {k: masked_json(v) if k == "env_args" else masked(v) for k, v in settings}
 
 
+def is_ordinary(secret: str) -> bool:
+    """Whether it looks like a word or a number that a text may well use in another sense."""
+    return len(secret) < (16 if secret.replace("_", "").isalpha() else 8)
+
+
 def redact(text: str, everywhere: bool = True) -> str:
     """Replace the known secrets in a text with MASK.
 
@@ -75,8 +80,7 @@ def redact(text: str, everywhere: bool = True) -> str:
     Otherwise the setting {"key": "question"} would remove that word from every task.
     """
     for secret in sorted(secrets, key=len, reverse=True):
-        ordinary = len(secret) < (16 if secret.replace("_", "").isalpha() else 8)
-        if len(secret) >= 4 and (everywhere or not ordinary):
+        if len(secret) >= 4 and (everywhere or not is_ordinary(secret)):
             text = text.replace(secret, MASK)
     return text
 

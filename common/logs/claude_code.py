@@ -17,6 +17,22 @@ def matches(line: dict[str, Any]) -> bool:
     return speaks(line) or ("type" in line and bool(line.keys() & IDS))
 
 
+def original_uuid(line: dict[str, Any]) -> Any:
+    """A fork copies each line, with its uuid or with a new one."""
+    return (line.get("forkedFrom") or {}).get("messageUuid") or line.get("uuid")
+
+
+def as_spoken(line: dict[str, Any]) -> dict[str, Any]:
+    """What reaches the agent during its turn is logged as an attachment, and not as a message."""
+    queued = line.get("attachment")
+    if not (isinstance(queued, dict) and queued.get("type") == "queued_command"):
+        return line
+    is_typed = queued.get("commandMode", "prompt") == "prompt" and not queued.get("isMeta")
+    if origin := queued.get("origin"):
+        is_typed = origin.get("kind") == "human"
+    return line | {"type": "user", "message": {"content": queued["prompt"]}, "isMeta": not is_typed}
+
+
 def is_prompt(line: dict[str, Any]) -> bool:
     """Whether the user typed it. Results are user messages too, and so are the program's notes."""
     content = line["message"].get("content")
@@ -31,7 +47,7 @@ def runs(lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     thread_of: dict[Any, Any] = {}  # by uuid
     prompts: dict[Any, int] = {}  # the place of the prompt that follows a uuid
     session = None
-    for line in lines:
+    for line in map(as_spoken, lines):
         uuid, parent = line.get("uuid"), line.get("parentUuid")
         if not speaks(line):
             thread_of |= {uuid: thread_of.get(parent)} if uuid else {}  # It can be a parent.
@@ -58,9 +74,10 @@ def runs(lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
                 del threads[None][prompts[parent] :]
             prompts[parent] = len(threads[None])
         threads[thread].append(
-            {
+            message
+            | {
                 "role": line["type"],
-                "content": message.get("content"),
+                "uid": original_uuid(line),
                 "reply_id": message.get("id") and (message["id"], line.get("requestId")),
                 "injected": not is_prompt(line),
                 "summary": line.get("isCompactSummary"),

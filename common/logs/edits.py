@@ -11,7 +11,7 @@ ONLY_READS = {"view", "read"}  # as the `command` of an editor
 SCRIPT_IN = ("command", "cmd", "commands", "keystrokes", "code", "input")
 SWE_AGENT = re.compile(r"(edit|create|insert|append) \S*[\d./]|str_replace_editor (?!view)")
 FAILURE = re.compile(r"(?im)^error\b|proposed edit has|no replacement was|verification failed")
-QUOTED = re.compile(r"'[^'\n]*'|\"[^\"\n]*\"")
+QUOTED = re.compile(r"'[^'\n]*'|(?<!\\)\"(?:\\.|[^\"\n\\])*+\"")
 SHELL = re.compile(
     r"(?:^|[;&|(]|\b(?:then|do|sudo|xargs) )[ \t]*(?:(?:cp|mv|rm|touch|mkdir|ln|chmod|patch|tee) "
     r"|(?:sed|perl) (?:-\w+ ){0,3}-\w*i|git (?:apply|checkout|restore|reset|stash|merge|pull)\b)"
@@ -23,13 +23,24 @@ CODE = re.compile(
     r"|\b(?:edit|create|append)_file\w*\("
 )
 
+# A shell command in a string of a program: Codex's code mode, Python's subprocess, or `sh -c`.
+NESTED = re.compile(
+    r"(?:\b(?:cmd|command)[\"']?\s*[:=]|\b(?:system|run|check_call|execSync)\(|sh\W{1,4}-l?c\b\W??,?)"
+    r"\s*([\"'`])((?:\\.|(?!\1)[^\\])*+)\1",
+    re.DOTALL,
+)
+ESCAPE = re.compile(r"\\(.)")
+
 
 def script_changes_files(script: Any) -> bool:
     if isinstance(script, list):  # as in ["bash", "-lc", "..."]
         return any(map(script_changes_files, [*script, " ".join(map(str, script))]))
     if not isinstance(script, str):
         return False
-    return bool(CODE.search(script) or SHELL.search(QUOTED.sub("a.txt", script)))
+    if CODE.search(script) or SHELL.search(QUOTED.sub("a.txt", script)):
+        return True
+    commands = (found[2].replace("\\n", "\n") for found in NESTED.finditer(script))
+    return any(script_changes_files(ESCAPE.sub(r"\1", command)) for command in commands)
 
 
 def changes_files(key: str, result: str | None, is_error: bool) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..records import Message
-from .messages import call_message, result_message
+from .messages import call_message, result_message, uid_of
 
 
 def matches(record: dict[str, Any]) -> bool:
@@ -56,7 +56,7 @@ def messages_of(entry: dict[str, Any]) -> Iterator[Message]:
 def runs(lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     def run() -> dict[str, Any]:
         return {
-            "messages": [m for e in entries.values() for m in messages_of(e)],
+            "messages": [m | uid_of(e) for e in entries.values() for m in messages_of(e)],
             "has_exact_ids": True,
         }
 

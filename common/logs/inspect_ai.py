@@ -35,5 +35,5 @@ def runs(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
             "messages": resolved(sample.get("messages") or [], attachments),
             "tools": resolved(tools, attachments),
             "task_id": sample.get("id"),
-            "reward": GRADES.get(grade) if isinstance(grade, str) else grade,
+            "reward": GRADES.get(grade, grade) if isinstance(grade, str) else grade,
         }

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..records import Message
-from .messages import call_message, result_message
+from .messages import call_message, result_message, uid_of
 
 BOOKKEEPING = {
     "recall", "condensation", "condensation_request", "change_agent_state", "agent_state_changed",
@@ -88,7 +88,11 @@ def sdk_messages(event: dict[str, Any]) -> Iterator[Message]:
 
 
 def run_of(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    messages = [m for e in events for m in (sdk_messages if "kind" in e else classic_messages)(e)]
+    messages = [
+        message | uid_of(event)
+        for event in events
+        for message in (sdk_messages if "kind" in event else classic_messages)(event)
+    ]
     return {"messages": messages, "has_exact_ids": True}
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..records import Message
-from .messages import result_message
+from .messages import result_message, uid_of
+from .trees import last_branch
 
 MESSAGES = ("message", "message_end")  # the second is from `pi --mode json`
 
@@ -28,14 +29,13 @@ def messages_of(message: dict[str, Any], number: int) -> Iterator[Message]:
         yield {"role": "user", "content": content, "injected": role != "user"}
 
 
-def last_branch(entries: list[dict[str, Any]]) -> dict[str, Any]:
-    if entries and "parentId" in entries[-1]:  # The first version of the format is a list.
-        by_id, entries = {entry.get("id"): entry for entry in entries}, entries[-1:]
-        while (parent := entries[-1].get("parentId")) and parent in by_id:
-            entries.append(by_id.pop(parent))
-        entries.reverse()
-    spoken = [entry["message"] for entry in entries if entry.get("type") in MESSAGES]
-    messages = [m for number, one in enumerate(spoken, 1) for m in messages_of(one, number)]
+def run_of(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    spoken = [e for e in last_branch(entries, "id", "parentId") if e.get("type") in MESSAGES]
+    messages = [
+        message | uid_of(entry)
+        for number, entry in enumerate(spoken, 1)
+        for message in messages_of(entry["message"], number)
+    ]
     return {"messages": messages, "has_exact_ids": True}
 
 
@@ -43,8 +43,8 @@ def runs(lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     entries: list[dict[str, Any]] = []
     for line in lines:
         if line.get("type") == "session":
-            yield last_branch(entries)
+            yield run_of(entries)
             entries = []
         elif line.get("type") in MESSAGES or "parentId" in line:
             entries.append(line)
-    yield last_branch(entries)
+    yield run_of(entries)

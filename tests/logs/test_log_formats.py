@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import shutil
+import time
 
 import pytest
 from helpers import ROOT, user
@@ -328,7 +329,9 @@ def test_sessions_in_one_file_stay_apart_and_a_bookkeeping_line_splits_none(save
     noted = [*chat[:8], {"type": "usage", "session_id": "a"}, *chat[8:]]
     events = records("openhands_output.jsonl")[0]["history"]
     for lines in ([header, *noted], events, records("claude_code_session.jsonl")):
-        assert steps(save(lines * 2)) == steps(save(lines)) * 2 and len(steps(save(lines))) == 1
+        other = json.loads(json.dumps(lines).replace("stock", "store"))
+        first, second = steps(save(lines)), steps(save(other))
+        assert steps(save(lines + other)) == first + second and len(first) == 1
 
 
 def test_a_resumed_session_of_claude_code_is_one_run(save):
@@ -337,3 +340,165 @@ def test_a_resumed_session_of_claude_code_is_one_run(save):
     second = [claude(5, 4, "user", "Again"), *use(6, 5, "a")]
     lines = [line | {"sessionId": i} for i, own in enumerate([first, second], 1) for line in own]
     assert counts(save(lines)) == [1, 2, 1, 1, 0]
+
+
+def test_what_the_user_types_during_claude_codes_turn_is_in_the_prompt(save):
+    def pair_after(**queued):
+        attachment = {"type": "queued_command", "prompt": "Once more", **queued}
+        line = {"type": "attachment", "uuid": 4, "parentUuid": 3, "attachment": attachment}
+        lines = [claude(1, None, "user", "Go"), *use(2, 1, "a"), line]
+        (pair,) = survey(save([*lines, *use(5, 4, "a"), *use(7, 6, "b")]))[1]
+        assert pair.prompt[-1] == user("Once more")
+        return pair
+
+    assert pair_after(commandMode="prompt").after_user_message
+    assert pair_after(prompt=[{"type": "text", "text": "Once more"}]).after_user_message
+    assert pair_after(origin={"kind": "human"}, isMeta=True).after_user_message
+    assert not pair_after(commandMode="task-notification").after_user_message
+
+
+def test_iflows_snapshots_are_one_reply_and_a_reused_id_is_another_call(save):
+    def snapshot(uuid, names):
+        blocks = [{"type": "tool_use", "id": name, "name": name, "input": {}} for name in names]
+        return claude(uuid, 1, "assistant", blocks)
+
+    def answer(uuid, name):
+        return claude(
+            uuid, 1, "user", [{"type": "tool_result", "tool_use_id": name, "content": name}]
+        )
+
+    lines = [claude(1, None, "user", "Go"), snapshot(2, "a"), snapshot(3, "ab"), answer(4, "a")]
+    lines += [snapshot(5, "b"), answer(6, "b"), snapshot(7, "a"), answer(8, "a")]
+    (log,) = read_logs([str(save(lines))])
+    assert [(c.tool, c.observation, c.turn) for c in log.calls] == [
+        *(("a", "a", 0), ("b", "b", 0), ("a", "a", 1))
+    ]
+
+
+@pytest.mark.parametrize("with_ids", [True, False])
+def test_qwen_codes_last_branch(save, with_ids):
+    def line(uuid, parent, kind, *parts, **more):
+        message = {"message": {"parts": [*parts]}} if parts else {}
+        return {"sessionId": "s", "uuid": uuid, "parentUuid": parent, "type": kind} | message | more
+
+    def call(uuid, parent, name):
+        made = {"name": name, "args": {}} | ({"id": f"c{uuid}"} if with_ids else {})
+        result = {"id": f"c{uuid}", "response": {"output": f"ok\nProcess Group PGID: {uuid}"}}
+        thought = {"text": "Hm", "thought": True}
+        yield line(uuid, parent, "assistant", thought, {"functionCall": made})
+        yield line(uuid + 1, uuid, "tool_result", {"functionResponse": result})
+
+    lines = [line(1, None, "user", {"text": "Go"}), *call(2, 1, "a"), *call(4, 3, "undone")]
+    lines += [line(6, 3, "system", subtype="rewind")]
+    lines += [line(7, 6, "user", {"text": "Built"}, subtype="notification")]
+    found, (pair,) = survey(save([*lines, *call(8, 7, "a"), *call(10, 9, "b")]))
+    assert [found.counts[name] for name in COUNTS] == [1, 3, 1, 1, 1]
+    assert [message["role"] for message in pair.prompt] == ["user", "assistant", "tool", "user"]
+    assert "Hm" not in pair.rejected and not pair.after_user_message
+
+
+CALL = {"name": "find", "args": {"q": "a"}, "id": "1"}
+AS_SENT = {"id": "1", "function": {"name": "find", "arguments": '{"q": "a"}'}}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"type": "ai", "content": "", "tool_calls": [CALL]},
+        {"type": "AIMessageChunk", "content": "", "tool_calls": [CALL]},
+        {"content": "", "additional_kwargs": {"tool_calls": [AS_SENT]}},
+        {"content": [{"type": "tool_use", **CALL}], "tool_calls": [CALL]},
+    ],
+)
+def test_langchains_serialized_messages(save, reply):
+    def dumped(name, fields):
+        return {"lc": 1, "type": "constructor", "id": ["langchain", name], "kwargs": fields}
+
+    chat = [
+        dumped("AIMessage", reply),
+        dumped("ToolMessage", {"content": "A", "tool_call_id": "1"}),
+    ]
+    assert steps(save([{"messages": chat}])) == [[('find {"q": "a"}', "A")]]
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [user("Go"), {"role": "assistant", "content": "", "toolInvocations": [CALL]}],
+        [user("Go"), {"type": "step", "parts": [{"functionCall": CALL}]}],
+        [{"type": "said", "text": "Go"}, {"type": "ran", "command": "ls"}],
+    ],
+)
+def test_a_run_with_a_part_that_we_cannot_read_is_not_free_of_loops(save, messages):
+    plain = [user('What does "tool_calls": [{ mean?'), {"role": "assistant", "tool_calls": []}]
+    found, _ = survey(path := save([*records("function_xml_swesmith.jsonl"), messages, plain]))
+    assert [*found.left_out] == [f"line 2 of {path}"] and found.counts["runs"] == 2
+
+
+def test_a_session_like_claude_codes_with_other_messages_is_named(save, tmp_path):
+    lines = [{"type": kind, "message": {"blocks": ["Go"]}} for kind in ("user", "assistant")]
+    save(records("function_xml_swesmith.jsonl"))
+    path = save(lines, "other.jsonl")
+    found, _ = survey(tmp_path)
+    assert [*found.left_out] == [str(path)] and found.counts["runs"] == 1
+
+
+def codex(header, names, first=0):
+    lines = [{"type": "session_meta", "payload": one} for one in header]
+    for i, name in enumerate(names, first):
+        call = {"type": "function_call", "call_id": str(i), "name": name, "arguments": "{}"}
+        answer = {"type": "function_call_output", "call_id": str(i), "output": "ok"}
+        lines += [{"type": "response_item", "payload": item} for item in (call, answer)]
+    return lines
+
+
+def claude_session(names, **more):
+    calls = (use(2 * i, 2 * i - 1, name, **more) for i, name in enumerate(names, 1))
+    return [claude(1, None, "user", "Go", **more), *(line for two in calls for line in two)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "sessions",
+    [
+        (
+            codex([{"id": "p"}], "aab"),
+            codex([{"id": "k", "forked_from_id": "p"}, {"id": "p"}], "aabac"),
+        ),
+        (codex([{"id": "p"}], "aab"), codex([{"id": "k", "session_id": "p"}], "aabac")),
+        (claude_session("aab", sessionId="p"), claude_session("aabac", sessionId="k")),
+    ],
+)
+def test_what_a_fork_has_copied_counts_once_and_is_still_its_context(save, sessions, order):
+    found, pairs = survey(*(save(lines, f"{i}.jsonl") for i, lines in enumerate(sessions[::order])))
+    assert [found.counts[name] for name in ("steps", "loop_steps", "inherited_calls")] == [5, 2, 3]
+    assert [(pair.rejected.count('"a"'), pair.chosen[22]) for pair in pairs] == [(1, "b"), (1, "c")]
+
+
+def test_unrelated_sessions_that_are_alike_both_count(save):
+    paths = [save(codex([{"id": name}], "aab"), f"{name}.jsonl") for name in "pq"]
+    assert counts(*paths) == [2, 6, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "claude_code_session.jsonl codex_rollout.jsonl gemini_cli_session.json pi_session.jsonl "
+    "openhands_output.jsonl".split(),
+)
+def test_a_session_that_is_stored_twice_counts_once(tmp_path, name):
+    copy = shutil.copy(LOGS / name, tmp_path)
+    assert counts(LOGS / name, copy) == counts(LOGS / name)
+    assert survey(LOGS / name, copy)[0].left_out.popitem()[1].startswith("it is a copy of")
+
+
+@pytest.mark.parametrize("call_id", [None, "same"])
+def test_a_replys_calls_take_linear_time(save, call_id):
+    def seconds(count):
+        calls = [{"id": call_id, "name": "f", "arguments": {"i": i}} for i in range(count)]
+        results = [{"role": "tool", "tool_call_id": call_id, "content": "r"}] * count
+        path = save([[{"role": "assistant", "tool_calls": calls}, *results]])
+        began = time.process_time()
+        assert steps(path)[0][-1] == (f'f {{"i": {count - 1}}}', "r")
+        return time.process_time() - began
+
+    assert seconds(16_000) < 48 * seconds(1000)

@@ -12,6 +12,11 @@ from common.logs import Pair, encode_pair, read_pairs
 from common.logs.edits import changes_files
 
 
+def code_mode(arguments):
+    """Codex's code mode calls its tools from JavaScript."""
+    return "exec " + json.dumps({"input": f"text(await tools.exec_command({arguments}));"})
+
+
 @pytest.mark.parametrize(
     ("key", "expected"),
     [
@@ -24,6 +29,13 @@ from common.logs.edits import changes_files
         ('Bash {"command": "cd src && echo 1 > a.txt"}', True),
         ("cat <<EOF > Makefile\nall:\nEOF", True),
         ("edit 1:2\nx = 1\nend_of_edit", True),
+        (code_mode('{"cmd": "sed -i s/a/b/ a.py"}'), True),
+        (code_mode(r'{workdir: "/", cmd: "cd \"my src\"\nrm a.py"}'), True),
+        (code_mode("{cmd: `echo ${x} > a.txt`}"), True),
+        (code_mode('{cmd: "sed -n 1,9p a.py"}'), False),
+        (code_mode(r'{cmd: "grep \"a > b.c; rm x\" main.c"}'), False),
+        ("bash -lc 'touch a.py'", True),
+        ("python -c \"import os; os.system('rm a.py')\"", True),
         ('str_replace_editor {"command": "view", "path": "a.py"}', False),
         ('Read {"file_path": "edit.py"}', False),
         ('TodoWrite {"todos": []}', False),
@@ -52,7 +64,7 @@ def test_a_failed_edit_changes_nothing_but_a_failed_script_may(key, result, expe
 
 def run_of(*steps):
     """A step is a tool's name, with "!" if it fails, or "user" for a message."""
-    messages = [user("Go")]
+    messages = [user(f"Go: {steps}")]
     for i, step in enumerate(steps):
         arguments = {"path": f"{i}.py"} if step.startswith("edit") else {}
         use = {"type": "tool_use", "id": str(i), "name": step.strip("!"), "input": arguments}

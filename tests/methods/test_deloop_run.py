@@ -238,6 +238,90 @@ def test_logs_that_give_nothing_to_train_on(tmp_path, capsys, count, keys, more,
     assert not (tmp_path / "out").exists()
 
 
+def test_pairs_grow_no_further_once_their_prompts_pass_the_limit(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(deloop, "MAX_PROMPT", 3000)
+    sizes = []
+    for count in (100, 400):
+        flags = write_logs(tmp_path / "log", 1, " ".join(f"on new{i}" for i in range(count)))
+        out = tmp_path / str(count)
+        deloop.main([*flags, "--mine-only", "--max-context", "100", "--out", str(out)])
+        counts, rows = json.loads((out / "loops.json").read_text()), lines(out / "pairs.jsonl")
+        assert counts["pairs"] == count - 1 == len(rows) + counts["pairs_too_long"]
+        assert 2850 < max(sum(len(m["content"]) for m in row["prompt"]) for row in rows) <= 3000
+        sizes.append(len(rows))
+    assert sizes[0] == sizes[1] and f"for a model: {399 - sizes[1]}" in capsys.readouterr().out
+    deloop.main([*flags, "--mine-only", "--max-context", "1500", "--out", str(tmp_path / "more")])
+    assert len(lines(tmp_path / "more" / "pairs.jsonl")) > 1.9 * sizes[1]
+
+
+def test_a_stored_batch_is_bounded_by_mine_pairs_and_max_context(model_folder, tmp_path, capsys):
+    flags = [*QUICK, "--model", model_folder("llama"), "--memory", "full", "--mine-pairs", "2"]
+    deloop.main([*flags, "--max-context", "200", "--mine-only", "--out", str(tmp_path)])
+    (file,) = tmp_path.glob("checkpoint/mined-*.json")
+    mined, survey = json.loads(file.read_text())
+    assert len(mined) == 2 < survey["counts"]["pairs"]
+    assert all(len(y["prompt_ids"]) < 200 for _, targets in mined for y in targets)
+    assert f"{survey['counts']['pairs'] - 2} were not kept" in capsys.readouterr().out
+
+
+def test_runs_that_share_a_prompt_are_never_on_two_sides_of_the_split(tmp_path, capsys):
+    flags = write_logs(tmp_path / "log", 20)
+    (tmp_path / "log").write_text((tmp_path / "log").read_text() * 2)  # with no id to tell them by
+    deloop.main([*flags, "--model", "tiny", "--updates", "1", "--out", str(tmp_path / "out")])
+    sides = stored_pairs(tmp_path / "out").values()
+    prompts = [{tuple(pair[0]["prompt_ids"]) for pair in side} for side in sides]
+    assert sum(map(len, prompts)) == len(set().union(*prompts)) == 20
+    assert "have a held-out pair's prompt" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("source", ["--logs", "--pairs"])
+def test_dev_and_test_tasks_of_the_env_are_not_trained_on(model_folder, tmp_path, capsys, source):
+    def train(runs, name):
+        turns = [[said(f"Action: say {n}"), user("No")] for n in (1, 1, 2)]
+        rows = [ids | {"messages": [*map(user, first), *sum(turns, [])]} for ids, first in runs]
+        (path := tmp_path / f"{name}.json").write_text(json.dumps(rows))
+        if source == "--pairs":
+            deloop.main(["--logs", str(path), "--mine-only", "--out", f"{path}-mined"])
+            path = f"{path}-mined/pairs.jsonl"
+        flags = [*QUICK, "--env", f"{TOY_ENVS}:Parrot", "--model", model_folder("llama")]
+        deloop.main([*flags, source, str(path), "--out", str(tmp_path / name)])
+
+    held_out = [({"task_id": "n200"}, ["Reworded"]), ({}, ["Say 300"])]
+    held_out += [({"task": "other"}, ["Say 301", "Calls so far: say 0"])]
+    train([*held_out, ({"task_id": "n100"}, ["Say 100"]), ({}, ["Say 101"])], "some")
+    assert len(stored_pairs(tmp_path / "some")["train"]) == 2
+    openings = [row["prompt"][0]["content"] for row in lines(tmp_path / "some" / "pairs.jsonl")]
+    assert openings == ["Say 100", "Say 101"]
+    assert re.search("3 (runs|pairs) are of dev or test tasks", capsys.readouterr().out)
+    with pytest.raises(SystemExit, match="2"):
+        train(held_out, "none")
+    assert re.search("no pairs to train on: 3 .* dev or test", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("after", "warns"), [(0.5, True), (0.62, False)])
+def test_a_clear_fall_in_success_is_said(model_folder, tmp_path, monkeypatch, capsys, after, warns):
+    evaluate, rates = deloop.evaluate, iter([0.64, after])
+
+    def scored(*given):
+        result, episodes = evaluate(*given)
+        interval = deloop.wilson_interval(round(300 * (rate := next(rates))), 300)
+        return result | {"success": rate, "ci95": interval}, episodes
+
+    monkeypatch.setattr(deloop, "evaluate", scored)
+    deloop.main([*QUICK, "--model", model_folder("llama"), "--out", str(tmp_path)])
+    for text in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
+        assert ("Success fell from 64.0% to" in text) == warns
+
+
+@pytest.mark.parametrize("preset", ["tiny", "laptop", "gpu"])
+def test_the_other_losses_have_their_own_rates(preset):
+    def parsed(loss):
+        flags = ["--preset", preset, "--device", "cpu", "--loss", loss]
+        return deloop.parse_args(Args, deloop.PRESETS, flags)
+
+    assert parsed("sft").lr != parsed("dpo").lr and parsed("ipo").beta != parsed("dpo").beta
+
+
 def test_a_policy_that_never_loops_gives_a_clear_message(model_folder, tmp_path, capsys):
     flags = [*QUICK, "--model", model_folder("llama"), "--env", f"{TOY_ENVS}:Coin"]
     with pytest.raises(SystemExit, match="2"):

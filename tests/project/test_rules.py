@@ -135,7 +135,8 @@ def test_a_script_uses_only_what_the_page_lists(path):
 
 # What only one script uses, and why a sixth paper could use it unchanged.
 OF_ONE_SCRIPT = {
-    "reads other programs' logs": "Call Log Pair changes_files encode_pair read_logs read_pairs",
+    "reads other programs' logs": "Call HeldOut Log Masker Pair changes_files encode_pair "
+    "read_logs read_pairs",
     "trains on any preference pairs": "policy.batches_of run.show_pairs run.show_prompt",
     "asks any second model": "Oracle oracle.ask oracle.check oracle.name json_in",
     "works on any text or tokens": "chat.encode chat.encode_reply chat.end_of_turn "

@@ -1,6 +1,7 @@
 """--demos and --start-from: where the starting model comes from."""
 
 import json
+import math
 import random
 import shutil
 
@@ -10,7 +11,7 @@ from scripts import SCRIPTS, one_script
 
 import cope
 from common import Environments, UserError
-from common.logs import Log
+from common.logs import Reader
 from common.model import load_chat
 from common.run import warm as warm_start
 from common.run.warm.logged import Logged, failed
@@ -79,18 +80,43 @@ def test_it_trains_on_successes_of_training_tasks_only(
     assert len(forecasts) == (7 if script.module is cope else 0)
 
 
+def rewards(*values):
+    return [{"reward": value} for value in values]
+
+
+def verdicts(*values):
+    return [{"success": value} for value in values]
+
+
 @pytest.mark.parametrize(
-    ("outcomes", "expected"),
+    ("outcomes", "kept"),
     [
-        ([{}, {}], [False, False]),
-        ([{"reward": 1}, {"reward": 0.9}, {}], [False, True, False]),
-        ([{"reward": 0}, {"reward": 0}], [True, True]),
-        ([{"reward": -1}, {"reward": -9}, {"reward": -2}], [False, True, False]),
-        ([{"reward": 0, "success": True}, {"reward": 0}], [False, True]),
+        ([{}, {}], [0, 1]),
+        (rewards(None, None), [0, 1]),
+        ([*rewards(1, 0.9), {}], [0]),
+        (rewards(0, 0), []),
+        (rewards(1, 0, math.nan, math.inf), [0]),
+        (rewards(math.nan, math.nan), []),
+        (rewards("1", "0", " 1.0", "error", {"tests": 0}), [0, 2]),
+        (rewards(-100, 1, 0, 0, 0), [1]),
+        (rewards(1, 0, 0, 0, -1, -1), [0]),
+        (rewards(-100, 0, 0), []),
+        (rewards(-1000, 10, 0, -1, -1), [1]),
+        (rewards(-1000, 10, 2, 2, 2), [1]),
+        (rewards(10, 10, 10, 0), [0, 1, 2]),
+        (rewards(-1, -9, -2, -8), [0, 2]),
+        (rewards(-1, -1), []),
+        (verdicts("True", "False", "no", "unknown", math.nan, -1, 0.5, 1), [0, 7]),
+        (verdicts(True, False, None), [0]),
+        ([{"success": True}, {}], [0]),
+        ([{"reward": 0, "success": True}, {"reward": 0}], [0]),
+        ([{"reward": 9, "success": True}, *rewards(5, 2, 1, 1)], [0]),
     ],
 )
-def test_which_outcomes_are_failures(outcomes, expected):
-    assert failed([Log(name="", **outcome) for outcome in outcomes]) == expected
+def test_which_outcomes_are_imitated(tmp_path, outcomes, kept):
+    path = write(tmp_path / "a.jsonl", [row | {"messages": chat_of(100)} for row in outcomes])
+    logs = [*Reader("--demos", {}, for_loops=False).read([path])]
+    assert [i for i, has_failed in enumerate(failed(logs)) if not has_failed] == kept
 
 
 def test_no_held_out_task_is_ever_taken(tmp_path):
@@ -119,6 +145,10 @@ def test_calls_that_were_logged_as_tool_calls_are_taught_as_text(tmp_path):
     ("rows", "message"),
     [
         ([{"messages": chat_of(100), "reward": 0}], "no episode to train on.*1 that failed"),
+        (
+            [{"messages": chat_of(100), "won": "no"}, {"messages": chat_of(101)}],
+            "1 with no outcome",
+        ),
         ([{"messages": chat_of(300)}], "no episode to train on.*1 of dev or test"),
         ([{"messages": chat_of(100, "click[a]")}], r"refuses every reply, such as 'click\[a\]'"),
         ([{"text": "a"}], "--demos.*no known format"),
