@@ -24,7 +24,7 @@ Differences from the paper (docs/deloop.md has the full list):
   - A reply with no call is not a step, so it is neither a loop nor a recovery.
   - A repeat after a file change, such as a build, is not trained on, except with --preset paper.
   - Small models get SFT on demonstrations with loops, and a list of their calls (a "ledger") in
-    place of a summary.
+    place of a summary. The tiny model also gets drills in skipping what a list has had.
 
     python deloop.py                               # SmolLM2-135M on a CPU, Qwen on a GPU
     python deloop.py --logs my_logs/ --mine-only   # how often does your own agent loop?
@@ -38,6 +38,7 @@ Shapes: P pairs and N trained tokens in a micro-batch, n in a chunk, d hidden si
 
 import json
 import math
+import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -1031,8 +1032,8 @@ SMALL = {
 REAL_LOGS = {"beta": Args.beta, "lr": Args.lr, "activation_checkpointing": True, "thinking": False}
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {
-        "model": "tiny", "lora_rank": 0, "mine_pairs": 4000, "lr": 1e-4,
-        "warm_start": 600, "warm_batch": 32, "warm_lr": 3e-3,
+        "model": "tiny", "lora_rank": 0, "mine_pairs": 8000, "lr": 3e-5, "beta": 2.0,
+        "warm_start": 1200, "warm_batch": 32, "warm_lr": 3e-3,
     },
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "mine_pairs": 600, "mine_episodes": 1200,
@@ -1048,8 +1049,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
     "alfworld": {"max_turns": 25},
     "paper codegym built-in": {"history_tokens": 256},  # short tasks
-    "laptop --loss=sft": {"lr": 2e-5},  # 8e-5 suits DPO
-    "laptop --loss=ipo": {"beta": 1.0},  # 5 suits DPO
+    # SFT has no reference to hold it back, and IPO aims at a gap of only 1 / (2 beta) per token.
+    "tiny --loss=sft": {"lr": 2e-5}, "tiny --loss=ipo": {"beta": 0.25},
+    "laptop --loss=sft": {"lr": 2e-5}, "laptop --loss=ipo": {"beta": 1.0},
+    "gpu --loss=sft": {"lr": 1e-5}, "gpu --loss=ipo": {"beta": 1.0},
     "none": REAL_LOGS,
     "--logs": REAL_LOGS | {"env": "none"},
     "gpu none": {"max_context": Args.max_context},
@@ -1061,6 +1064,22 @@ def demonstration_prompt(episode: Episode, turn: Turn, chat: Chat, args: Args) -
     """Compress the warm start's prompts too. A ledger takes the place of a summary."""
     memory = compress(episode, chat, args)
     return replace(turn, prompt_ids=build_prompt(episode, memory, chat), extra=asdict(memory))
+
+
+def elimination_drills(i: int, episode: Episode, chat: Chat) -> list[Sample]:
+    """Random words, and then each of them once more in a new order.
+
+    A pretrained model can skip what a list has already had. The tiny model does not learn that from
+    demonstrations alone, and DPO then finds nothing that tells a repeat from a new call.
+    """
+    rng = random.Random(stable_seed("drill", i))
+    words = sorted(set(episode.history()) - set(chat.end_of_turn))
+    drills = []
+    for _ in range(2):
+        listed = rng.sample(words, min(rng.randint(3, 7), len(words)))
+        shuffled = rng.sample(listed, len(listed))
+        drills.append(Sample(prompt_ids=listed + chat.end_of_turn, ids=shuffled))
+    return drills
 
 
 def experiment(envs: Environments | None, run: Run, args: Args) -> None:
@@ -1075,7 +1094,8 @@ def experiment(envs: Environments | None, run: Run, args: Args) -> None:
     if not envs:
         words += [message["content"] for pair in given for message in pair.prompt]
     prompter = partial(demonstration_prompt, args=args)
-    start = warm_start(run, envs, vocabulary=words, prompter=prompter)
+    drills = elimination_drills if args.model == "tiny" else None
+    start = warm_start(run, envs, vocabulary=words, extra=drills, prompter=prompter)
     splits = run.get(("pairs",), Splits) if stored else Splits(train=[])
     if given:  # before the weights load, since they may not fit this model's template
         chat = load_chat(start, bool(envs and envs.any_call_form), args.thinking)

@@ -34,7 +34,7 @@ GAP = r'(?:(?!":)[^\[\]{}])'  # between a private key's lines, within one JSON v
 WORD = r"[^\s\"'`\\]"
 # Each has a text that must be present, which is quick to find. The group is the credential.
 PLACES = [
-    ("", rf"(?:\b|(?<=\\[nrt]))({'|'.join(TOKENS)})"),
+    ("", rf"(?:\b|(?<=\\[nrt]|\dm))({'|'.join(TOKENS)})"),  # also after an escape or a colour
     (  # Line numbers or quotes may stand between its lines, and its end may be cut off.
         "PRIVATE KEY",
         rf"BEGIN[A-Z ]{{0,20}} PRIVATE KEY(?: BLOCK)?-----({GAP}{{0,160}}?{BASE64_LINE}"
@@ -99,7 +99,8 @@ def is_credential(name: str, sign: str, value: str, is_quoted: bool, after: str)
     if not is_word:
         return "pass" in name.lower() or not value.isdigit()
     # A plain word is a literal in a shell or a settings file, and a variable in code.
-    in_settings = name.startswith("--") or after in ("", "\n", "\r", "\\")
+    ends_line = after in ("", "\n", "\r", "\\", '"')
+    in_settings = ends_line or name.startswith("--") or (sign == "=" and after in " ;'")
     return in_settings and sign != " is " and "self." not in name and not NOT_A_VALUE.match(value)
 
 

@@ -339,6 +339,29 @@ def test_the_warm_start_sees_compressed_prompts(model_folder, chat, monkeypatch,
     assert late and all("Calls so far" in text and text.count("assistant") == 2 for text in late)
 
 
+def test_the_tiny_models_drills_are_shuffled_lists(chat):
+    episode, _ = play(chat)
+    drills = [drill for i in range(20) for drill in deloop.elimination_drills(i, episode, chat)]
+    for drill in drills:
+        assert sorted(drill.prompt_ids) == sorted([*set(drill.ids), *chat.end_of_turn])
+    assert len({tuple(drill.ids) for drill in drills}) == 40
+    assert sum(drill.ids == drill.prompt_ids[: len(drill.ids)] for drill in drills) < 10
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_tiny_model_halves_its_loop_rate_and_keeps_its_success(tmp_path):
+    results = []
+    for seed in "012":
+        deloop.main(["--model", "tiny", "--seed", seed, "--out", str(tmp_path / seed)])
+        results.append(json.loads((tmp_path / seed / "eval.json").read_text()))
+
+    def ratio(name):
+        return sum(r["after"][name] for r in results) / sum(r["before"][name] for r in results)
+
+    assert ratio("loop_rate") <= 0.5 and ratio("success") >= 1
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
 def test_trl_reads_the_pairs_as_they_are(model_folder, chat, tmp_path):

@@ -74,6 +74,8 @@ def test_it_trains_on_successes_of_training_tasks_only(
     for text in (capsys.readouterr().out, (tmp_path / "run" / "report.html").read_text()):
         assert "Took 7 of 13 episodes" in text and "refuses 1 of 15 replies" in text
         assert "4 of dev or test tasks" in text and "2 that failed" in text
+    cue = chat.prompt([], [user("")])[-1]  # a script's own drills are not chats
+    taught = [sample for sample in taught if sample.prompt_ids[-1] == cue]
     replies = {line for sample in taught for line in chat.decode(sample.ids).split("\n")}
     assert replies == {"Hello", "say 0", "say 110", *(f"say {n}" for n in range(100, 106))}
     forecasts = [s for s in taught if "Forecast your next" in chat.decode(s.prompt_ids)]
