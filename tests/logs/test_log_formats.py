@@ -1,5 +1,6 @@
 """Each log format. samples/ has an invented run in each shape, with one loop and its recovery."""
 
+import gc
 import gzip
 import json
 import random
@@ -492,7 +493,10 @@ def test_a_session_that_is_stored_twice_counts_once(tmp_path, name):
 
 
 @pytest.mark.parametrize("call_id", [None, "same"])
-def test_a_replys_calls_take_linear_time(save, call_id):
+def test_a_replys_calls_take_linear_time(save, call_id, request):
+    gc.disable()  # One collection in a process with torch takes longer than the reading.
+    request.addfinalizer(gc.enable)
+
     def seconds(count):
         calls = [{"id": call_id, "name": "f", "arguments": {"i": i}} for i in range(count)]
         results = [{"role": "tool", "tool_call_id": call_id, "content": "r"}] * count

@@ -139,7 +139,7 @@ OF_ONE_SCRIPT = {
     "read_logs read_pairs",
     "trains on any preference pairs": "policy.batches_of run.show_pairs run.show_prompt",
     "asks any second model": "Oracle oracle.ask oracle.check oracle.name json_in",
-    "works on any text or tokens": "chat.encode chat.encode_reply chat.end_of_turn "
+    "works on any text or tokens": "chat.encode chat.encode_reply "
     "chat.split_observation printable read_json without_thinking",
     "is a part of any environment's protocol": "envs.any_call_form envs.no_replay envs.services "
     "probe",
