@@ -23,7 +23,8 @@ Differences from the paper (docs/cope.md has the full list):
   - A group with no advantage and no forecast is skipped, so it adds no KL or entropy either.
   - A forecast passes over turns with no action, and is dropped if it exceeds --max-context.
   - With no pass or fail, Y is the return, and S is the rollouts above their group's mean.
-  - Small models get an SFT warm start, which also teaches the forecast format.
+  - Small models get an SFT warm start, which also teaches the forecast format. A start that
+    cannot write a forecast learns that first, from its own episodes (teach_format).
 
     python cope.py --env webshop                # SmolLM2-135M on a CPU, Qwen on a GPU
     python cope.py --env webshop --model tiny   # a few minutes, offline
@@ -69,7 +70,8 @@ class Args(RunArgs):
     invalid_filter: bool = False  # leave actions that the environment rejected out of forecasts
     forecast_per: Literal["line", "turn"] = "line"  # each action gets a line, or its own turn
     reduction: Literal["paper", "token_mean", "mixed"] = "paper"  # ablations: see token_mean
-    teach_forecast: bool = True  # add forecast examples to the warm start, for every --aux
+    teach_forecast: bool = True  # teach the format before RL; the warm start does for every --aux
+    format_steps: int = 0  # SFT steps that teach it to a start that cannot write a forecast
     grad_ratio_every: int = 10  # log aux_grad_ratio every this many updates; 0 disables it
 
     # GRPO
@@ -471,6 +473,61 @@ def is_only_talk(chunk: list[str], episode: Episode, args: Args) -> bool:
     return set(calls).isdisjoint(chunk)
 
 
+# ---- Appendix: teaching the format to a start that has never seen a forecast ---------------------
+
+# Such a model takes a forecast's prompt for an ordinary turn, so L_AF rewrites its replies: they
+# become lists, or lose the markup that they need. It must first learn to tell the two apart.
+
+
+def can_forecast(agent: Agent, envs: Environments, args: Args) -> bool:
+    """Whether, on most tasks, a request for a forecast adds lines to the model's first reply."""
+    request = {"role": "user", "content": FORECAST_PROMPT.format(n=3, per="line")}
+    room = 2 * args.max_reply_tokens
+    prompts = []
+    for episode in envs.reset([Episode(task=task, seed=0) for task in envs.tasks("train")[:8]]):
+        asked = agent.chat.prompt([], [*episode.unseen, request])
+        if episode.end is None and len(asked) + room <= args.max_context:
+            prompts += [agent.chat.prompt([], episode.unseen), asked]
+    seeds = [0] * len(prompts)
+    replies = agent.sampler.sample(prompts, seeds=seeds, temperature=0, max_tokens=room)
+    agent.sampler.release()
+    lines = [len(agent.chat.decode(reply.ids).strip().splitlines()) for reply in replies]
+    longer = gather([asked > plain for plain, asked in zip(lines[::2], lines[1::2], strict=True)])
+    return sum(longer) >= len(longer) / 2
+
+
+def teach_format(agent: Agent, envs: Environments, run: Run, args: Args) -> None:
+    """SFT on the start's own episodes, won or lost, with no reward and no demonstration.
+
+    Their forecasts teach the format, and their replies hold the policy where it is.
+    """
+    wanted = args.aux == "forecast" and args.forecast_per == "line" and args.teach_forecast
+    if not (wanted and args.format_steps):
+        return
+    agent.sampler.sync(agent.policy)
+    if can_forecast(agent, envs, args):
+        return
+    tasks = draw_batch(envs.tasks("train"), 1, args.format_steps * args.warm_batch, args.seed)
+    planned = [
+        Episode(task=task, seed=stable_seed(args.seed, "format", i)) for i, task in enumerate(tasks)
+    ]
+    episodes = []
+    at_once = args.episodes_at_once or args.tasks_per_update * args.group_size
+    for start in range(0, len(planned), at_once):
+        episodes += rollout(agent, envs, args, planned[start : start + at_once])
+    run.log_episodes("format", 0, episodes)
+    optimizer = torch.optim.AdamW(agent.policy.weights().values(), args.lr, fused=True)
+    for start in tqdm(range(0, len(episodes), args.warm_batch), "forecast format", leave=False):
+        targets = []
+        for episode in episodes[start : start + args.warm_batch]:
+            forecasts = forecast_targets(episode, 1, agent.chat, args)
+            targets += sft_targets(episode, 1) + forecasts[episode.seed % 2 :: 2]  # half will do
+        if targets := [t for t in targets if len(t.prompt_ids) + len(t.ids) <= args.max_context]:
+            accumulate(token_mean(targets, 1), agent, replace(args, aux_coef=1))
+            agent.policy.step(optimizer, max_norm=args.max_grad_norm)
+    run.note("Forecasts", f"the start could not write one, so {args.format_steps} steps taught it.")
+
+
 # ---- Appendix: what a run logs -------------------------------------------------------------------
 
 
@@ -509,7 +566,7 @@ def advise(run: Run, metrics: dict[str, float]) -> None:
     if metrics.get("aux_grad_ratio", 0) > 5:
         run.warn(
             "The auxiliary gradient is over 5 times GRPO's (aux_grad_ratio). If aux_nll is high, "
-            "the model does not know the format: give it a --warm-start, or lower --aux-coef."
+            "the model does not know the format: raise --format-steps, or lower --aux-coef."
         )
     if metrics["truncated_rate"] > 0.2 and metrics.get("aux_tokens"):
         run.warn("If cut replies hold several actions, forecasts are leaking: lower --aux-coef.")
@@ -576,18 +633,19 @@ ABOUT = About(
 SMALL = {"minibatches": 1, "max_turns": 8, "max_reply_tokens": 48, "max_context": 4096}
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {
-        "model": "tiny", "updates": 40, "tasks_per_update": 8, "lr": 1e-4,
+        "model": "tiny", "updates": 40, "tasks_per_update": 8, "lr": 1e-4, "format_steps": 20,
         "warm_start": 600, "warm_batch": 32, "warm_lr": 3e-3,
         "invalid_filter": True,  # as in the authors' code: it is steadier at this size
     },
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 12, "tasks_per_update": 4,
         "lr": 5e-5, "warm_start": 120, "micro_batch_tokens": 1024, "save_every": 4,
+        "format_steps": 20,
     },
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "updates": 100, "tasks_per_update": 8,
         "lora_rank": 32, "lr": 2e-5, "max_reply_tokens": 128, "max_context": 4096,
-        "warm_start": 100,
+        "warm_start": 100, "format_steps": 20,
     },
     "paper": {"model": "Qwen/Qwen2.5-7B-Instruct", "activation_checkpointing": True},
     # Overrides of the preset. Each applies if the run has all presets, envs and flags in its key.
@@ -646,6 +704,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.log_evaluation("before", *evaluate(agent, envs, args))
             if not args.eval_only:
                 saver.keep_best(episode_trial(rollout, agent, envs, args))
+                if not run.updates_done:  # a checkpoint includes it
+                    teach_format(agent, envs, run, args)
                 train(agent, envs, saver, run, args)
                 if saver.has_collapsed():
                     run.log_evaluation("last", *evaluate(agent, envs, args))

@@ -126,7 +126,7 @@ ATTEMPTS = "--tasks-per-update 3 --max-retrospection-tokens 64 --collapse-tokens
 FROZEN = "--mode frozen-writer --weighting attention"
 STAGES = "--batches 1 --min-tasks 1 --resft-batch 6 --resft-lr 1e-3 --noise-tasks 0".split()
 SCRIPTS = {
-    "cope": Script(cope, [*QUICK, *GROUPS], cope_backward),
+    "cope": Script(cope, [*QUICK, *GROUPS, "--format-steps", "0"], cope_backward),
     "trca": Script(trca, [*QUICK, *GROUPS], trca_backward),
     "deloop": Script(deloop, [*QUICK, *PAIRS], deloop_backward, "Echo", "--loss kto"),
     "roft": Script(roft, [*QUICK, *ATTEMPTS], roft_backward, "Doors", FROZEN),

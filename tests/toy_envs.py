@@ -65,6 +65,20 @@ class Doors(Coin):
         return [f"{split}-{i}" for i in range(100)]
 
 
+class Prefixed(Doors):
+    """As in ALFWorld, an action's span leaves out the "Action:" that a reply needs."""
+
+    def parse(self, text):
+        found = re.search(r"Action: (\w+)", text)
+        return found and {"key": found[1], "span": found.span(1)}
+
+    def step(self, action):
+        return super().step(action or {"key": None}) | {"valid": bool(action)}
+
+    def demonstrate(self, rng, skill):
+        return "Action: " + super().demonstrate(rng, skill)
+
+
 class Echo(Doors):
     """Every reply is one of three calls, which all have the same result: any model loops."""
 

@@ -151,7 +151,24 @@ def test_the_signs_of_an_untaught_forecast_are_named():
     assert not run.warn.called
     cope.advise(run, healthy | {"aux_grad_ratio": 12, "truncated_rate": 0.5})
     ratio, cut = (call.args[0] for call in run.warn.call_args_list)
-    assert "--warm-start" in ratio and "--aux-coef" in cut
+    assert "--format-steps" in ratio and "--aux-coef" in cut
+
+
+def test_a_start_that_has_never_seen_a_forecast_learns_the_format_and_keeps_acting(run, capsys):
+    def first_update(name, *more):
+        return lines(run(name, *small.split(), *more) / "metrics.jsonl")[0]
+
+    small = f"--env {TOY_ENVS}:Prefixed --model tiny --warm-start 80 --warm-batch 8 --lr 1e-3"
+    small += " --warm-skill 1 --max-reply-tokens 10 --format-steps 20"
+    first_update("taught")
+    assert "could not write one" not in capsys.readouterr().out
+    start = ["--start-from", str(run("start", *small.split(), "--no-teach-forecast"))]
+    untaught, taught = first_update("a", *start, "--format-steps", "0"), first_update("b", *start)
+    assert "could not write one" in capsys.readouterr().out
+    assert taught["aux_nll"] < untaught["aux_nll"] / 3 and taught["valid_action_rate"] > 0.8
+    whole = run("whole", *small.split(), *start, "--updates", "3")
+    cope.main(["--resume", "--out", str(whole.with_name("b")), "--updates", "3"])
+    assert everything(whole.with_name("b")) == everything(whole)
 
 
 def test_a_page_stays_text_in_the_report_and_the_terminal(run, capsys):

@@ -145,7 +145,7 @@ OF_ONE_SCRIPT = {
     "probe",
     "measures any policy": "episode_metrics mean_attention policy.gradient_norm policy.zero_grad",
     "serves any method with stages": "policy.reference run.forget_if_changed run.steps_done "
-    "run.updates_done saver.steps",
+    "saver.steps",
     "stops any run on a rule of its own": "run.stop run.streak",
 }
 
