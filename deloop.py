@@ -1088,7 +1088,7 @@ def experiment(envs: Environments | None, run: Run, args: Args) -> None:
     survey = Survey(args.ignore_tools)
     given = [] if stored else given_pairs(survey, envs, run, args)
     trained = [pair for pair in given if trains_on(pair, args)]
-    run.begin(envs, uses_train_split=not (stored or given))
+    args = run.begin(envs, uses_train_split=not (stored or given))
 
     words = [LEDGER.format("a, b")]  # for the tiny model's tokenizer
     if not envs:
@@ -1142,7 +1142,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(Args, PRESETS, argv)
     check_flags(args)
     about = replace(ABOUT, title=f"{ABOUT.title}, --loss {args.loss}")
-    with Run(args, about, PRESETS) as run:
+    with Run(args, about, PRESETS, private=bool(args.logs or args.pairs)) as run:
         if args.logs and args.mine_only:  # no model, and one logged run in memory at a time
             survey = Survey(args.ignore_tools)
             logs = tqdm(read_logs(args.logs, survey.left_out), unit=" runs", leave=False)

@@ -138,7 +138,7 @@ def test_dpo_on_pairs_alone_is_rolled_back_when_it_loses_the_chosen_reply(
     taught, tmp_path, lr, collapses
 ):
     def pair(i):
-        turns = {"prompt": ("user", "go left"), "chosen": ("assistant", "left")}
+        turns = {"prompt": ("user", f"{i} go left"), "chosen": ("assistant", "left")}
         turns["rejected"] = "assistant", "left wait"
         return {k: [{"role": r, "content": c}] for k, (r, c) in turns.items()} | {"run": str(i + 1)}
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+from helpers import ROOT
 from scripts import one_script
 
 from common.files import cache_home
@@ -49,3 +50,11 @@ def test_a_long_benchmark_leaves_a_short_model_room_for_its_prompts(script, mode
     flags = ["--env", env, "--model", model, "--device", "cpu"]
     args = within_positions(parse_args(script.module.Args, presets, flags), presets)
     assert args.max_context == 8192 and args.max_reply_tokens <= 512
+
+
+@pytest.mark.parametrize("script", ["deloop"], indirect=True)
+def test_what_is_mined_from_logs_is_for_its_owner_alone(script, tmp_path):
+    log = ROOT / "tests" / "logs" / "samples" / "claude_code_session.jsonl"
+    script.module.main(["--logs", str(log), "--mine-only", "--out", str(tmp_path / "run")])
+    assert (tmp_path / "run").stat().st_mode & 0o777 == 0o700
+    assert (tmp_path / "run" / ".gitignore").exists()
