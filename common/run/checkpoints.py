@@ -12,7 +12,7 @@ from ..envs.outages import Rollout
 from ..envs.pool import Environments
 from ..errors import Diverged, Outage
 from ..metrics import mean
-from ..model import Agent, ranks
+from ..model import Agent, architecture, ranks
 from ..records import Episode
 from ..rewards import by_return, score, succeeded
 from ..seeds import stable_seed
@@ -79,7 +79,7 @@ class Checkpoints:
     def __enter__(self) -> Self:
         run, args, policy = self.run, self.run.args, self.policy
         identity.check_start(self.folder, policy.fingerprint, self.chat)
-        positions = getattr(policy.model.config, "max_position_embeddings", args.max_context)
+        positions = architecture.positions(policy.model.config) or args.max_context
         if positions < args.max_context:
             run.warn(f"--max-context {args.max_context} is past the model's {positions}")
         if not args.eval_only:
