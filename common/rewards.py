@@ -27,6 +27,11 @@ def by_return(episode: Episode) -> bool:
     return "baseline" in episode.extra
 
 
+def is_over(episode: Episode) -> bool:
+    """Return whether its return is final: it ended by itself, or was graded at a limit."""
+    return episode.end == "done" or "graded" in episode.extra
+
+
 def succeeded(episode: Episode) -> bool:
     """Return Y: the environment's `success` or, without one, whether it finished with return 1.
 
@@ -37,14 +42,12 @@ def succeeded(episode: Episode) -> bool:
     if by_return(episode):
         return score(episode) > episode.extra["baseline"] + 1e-9
     verdict = episode.turns[-1].step.success
-    return (
-        (episode.end == "done" and score(episode) > 1 - 1e-9) if verdict is None else bool(verdict)
-    )
+    return (is_over(episode) and score(episode) > 1 - 1e-9) if verdict is None else bool(verdict)
 
 
 def is_graded(episode: Episode) -> bool:
     """Return whether it finished with no `success`, and with a return other than 0 and 1."""
-    finished = episode.end == "done" and bool(episode.turns) and "error" not in episode.extra
+    finished = is_over(episode) and bool(episode.turns) and "error" not in episode.extra
     no_verdict = finished and episode.turns[-1].step.success is None
     return no_verdict and round(score(episode), 9) not in (0, 1)
 
@@ -59,7 +62,7 @@ def outcomes(group: Sequence[Episode]) -> list[float]:
         if any(wins) or all(episode.end != "error" for episode in group):
             return wins
         # Without a `success` flag, a return of 0 may be the best, so rank it above a crash.
-        return [0.01 * (e.end == "done" and e.turns[-1].step.success is None) for e in group]
+        return [0.01 * (is_over(e) and e.turns[-1].step.success is None) for e in group]
     returns = [round(score(episode), 9) for episode in group]  # Float error must not break a tie.
     low, high = min(returns), max(returns)
     return [(value - low) / ((high - low) or 1) for value in returns]
@@ -93,7 +96,7 @@ class Rewards:
             self.lowest = min(map(score, proper), default=None)
         for episode in proper if self.reading == "verdict" else []:
             episode.extra.pop("baseline", None)
-            if episode.end == "done":  # an environment may give `success` only for a win
+            if is_over(episode):  # an environment may give `success` only for a win
                 last = episode.turns[-1]
                 step = replace(last.step, success=bool(last.step.success))
                 episode.turns[-1] = replace(last, step=step)
@@ -111,7 +114,7 @@ class Rewards:
     def decide(self, episodes: Sequence[Episode]) -> None:
         verdicts = [episode.turns[-1].step.success for episode in episodes]
         self.has_verdicts |= any(verdict is not None for verdict in verdicts)
-        allowed = ((round(score(e), 9), (0, 1) if e.end == "done" else (0,)) for e in episodes)
+        allowed = ((round(score(e), 9), (0, 1) if is_over(e) else (0,)) for e in episodes)
         graded = self.reading != "binary" or any(value not in values for value, values in allowed)
         if any(verdicts) or (graded and self.has_verdicts):
             self.reading = "verdict"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..chat import Chat
+from ..envs import keywords_of
 from ..envs.pool import Environments
 from ..errors import UserError
 from ..model import ranks
@@ -92,7 +93,8 @@ def tasks_digest(envs: Environments | None, args: RunArgs) -> str:
     script = Path(inspect.getfile(type(args))).read_bytes()
     if not envs:
         return digest(script)
-    texts = [value for value in envs.make.keywords.values() if isinstance(value, str)]
+    given = [*keywords_of(args.env_args).values(), args.data]
+    texts = [value for value in given if isinstance(value, str)]
     named = [os.path.expanduser(re.sub(r"(?<=\.py):\w+$", "", text)) for text in texts]
     files = [Path(name) for name in named if os.path.isfile(name)]
     files += sorted(Path(args.data).expanduser().rglob("*")) if args.data else []

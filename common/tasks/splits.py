@@ -10,6 +10,8 @@ from ..seeds import stable_seed
 
 SPLITS = ("train", "dev", "test")  # If two names disagree, the later split wins.
 SHARES = ["train"] * 8 + ["dev", "test"]
+# The tasks of an environment that deals its own from a seed.
+SEEDS = {"test": range(1_000), "dev": range(1_000, 2_000), "train": range(2_000, 100_000)}
 # A whole word, which ends at anything but a letter or at a capital, as in "nqTest" or "testA".
 WORD = re.compile(
     r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"

@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
-from ...records import Action, Message, Step
+from ...records import Action, Step
 from .. import calls
+from ..tool_use import ToolUse
 from .envscaler import ONE_CALL, EnvScaler, Program
 from .generated import Database, Generated
 
 load_envscaler = cache(EnvScaler)  # All instances share one copy.
 
 
-class Tools:
+class Tools(ToolUse):
     """`data` is a folder with EnvScaler's environments and tasks. See docs/tools.md."""
-
-    any_call_form = True  # see `calls`
 
     def __init__(self, data: str | None = None, max_calls: int = 1, max_result: int = 0) -> None:
         if type(max_result) is not int or max_result < 0:
@@ -36,35 +35,25 @@ class Tools:
         self.close()
         session: Database | Program = self.source.open(task, seed)
         self.session = session
-        self.schemas = {tool["function"]["name"]: tool["function"] for tool in session.tools}
         rule = f"Make up to {self.max_calls} tool calls a turn." if self.max_calls > 1 else ONE_CALL
         text = session.system.replace(ONE_CALL, rule)
-        system: Message = {"role": "system", "content": text, "tools": session.tools}
-        messages = [system, {"role": "user", "content": session.request}]
-        return Step(messages=messages, facts=session.facts)
+        messages = [
+            {"role": "system", "content": text},
+            {"role": "user", "content": session.request},
+        ]
+        return Step(messages=self.offer(messages, session.tools), facts=session.facts)
 
     def parse(self, text: str) -> Action | None:
         several = self.max_calls > 1 and calls.parse_all(text, self.schemas, self.max_calls)
         return several or calls.parse(text, self.schemas)
 
-    def split_calls(self, action: Action) -> list[Action]:
-        keys = action.key.split("\n")
-        return [Action(key=key, span=action.span, index=i) for i, key in enumerate(keys)]
-
-    def step(self, action: Action | None) -> Step:
-        if action is None:  # A reply without a call means that the agent considers the task done.
-            return self.grade()
-        texts = [self.result(name, arguments) for name, arguments in calls.split(action)]
-        messages = [{"role": "tool", "content": text} for text in texts]
-        return Step(messages=messages, valid=not any(text.startswith("Error") for text in texts))
-
-    def result(self, name: str, arguments: dict[str, Any]) -> str:
+    def result(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         problem = calls.mistake(name, arguments, self.schemas)
         text = f"Error: {problem}" if problem else self.session.call(name, arguments)
         if 0 < self.max_result < len(text):
             half = self.max_result // 2
             text = f"{text[:half]} [...] {text[len(text) - half :]}"
-        return text
+        return text, not text.startswith("Error")
 
     def grade(self) -> Step:
         passed = self.session.checklist()
