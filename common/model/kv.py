@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,6 +22,22 @@ class Pass(NamedTuple):
 
     places: Tensor  # [3, n]: the row and column of each new cache entry, and its token's index
     pieces: list[tuple[int, int, int]]  # in order: a row, its new tokens, and its length after them
+
+
+class Twins(NamedTuple):
+    """Rows with the same tokens so far. A group's episodes often agree for most of a reply."""
+
+    firsts: list[int] | slice = slice(None)  # one row of each kind
+    kinds: list[int] | slice = slice(None)  # for each row, the place of its kind in `firsts`
+
+
+def find_twins(keys: Sequence[Hashable]) -> Twins:
+    firsts: dict[Hashable, int] = {}
+    for row, key in enumerate(keys):
+        firsts.setdefault(key, row)
+    kinds = {key: kind for kind, key in enumerate(firsts)}
+    has_twins = len(firsts) < len(keys)
+    return Twins([*firsts.values()], [kinds[key] for key in keys]) if has_twins else Twins()
 
 
 def run_passes(
@@ -55,6 +71,7 @@ class PrefixCache:
         self.network = network
         self.rows: list[list[int]] = []  # the tokens that each row holds; live rows come first
         self.layers: dict[int, list[Tensor]] = {}  # keys and values, each [rows, H_kv, length, d]
+        self.twins = Twins()  # among the live rows
 
     def kind(self, length: int, room: int) -> int | None:
         """Any prompts may share a batch."""
@@ -112,10 +129,12 @@ class PrefixCache:
             return attend
 
         self.rows = [list(prompt) for prompt in prompts]
+        self.twins = find_twins([*map(tuple, prompts)])
         return run_passes(self.network, merge(prompts, skip=held), held, attention)
 
     def keep(self, order: list[int]) -> None:
         """Move row `order[i]` to live row i. Finished rows stay after them, for the next call."""
+        self.kinds = np.arange(len(self.rows))[self.twins.kinds][order].tolist()
         moves = [(i, row) for i, row in enumerate(order) if i != row]
         if moves:
             holes, movers = map(list, zip(*moves, strict=True))
@@ -127,31 +146,38 @@ class PrefixCache:
                 self.rows[hole], self.rows[mover] = self.rows[mover], self.rows[hole]
 
     def decode(self, tokens: list[int]) -> Tensor:
+        """Compute one row of each kind, and store its keys and values in all of them."""
         device, dtype, live = self.network.device, self.network.dtype, len(tokens)
+        self.twins = find_twins([*zip(self.kinds, tokens, strict=True)])
         positions = [len(row) for row in self.rows[:live]]
         rows, columns = torch.arange(live, device=device), torch.tensor(positions, device=device)
         length = max(positions) + 1
-        visible = torch.arange(length, device=device) <= columns[:, None, None, None]
+        read, spread = (
+            torch.tensor(index, device=device) if isinstance(index, list) else index
+            for index in self.twins
+        )
+        visible = torch.arange(length, device=device) <= columns[read][:, None, None, None]
         mask = torch.where(visible, 0, -torch.inf).to(dtype)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             for store, new in zip(self.layers[layer], (key, value), strict=True):
-                store[rows, :, columns] = new[:, :, 0].to(dtype)
-            k, v = (store[:live, :, :length] for store in self.layers[layer])
+                store[rows, :, columns] = new[:, :, 0].to(dtype)[spread]
+            k, v = (store[:live, :, :length][read] for store in self.layers[layer])
             # Treat the query heads that share a KV head as its queries, so it is read only once.
-            q = query.to(dtype).reshape(live, key.size(1), -1, query.size(3))
+            q = query.to(dtype).reshape(len(query), key.size(1), -1, query.size(3))
             out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-            return out.reshape(live, query.size(1), 1, -1)
+            return out.reshape(len(query), query.size(1), 1, -1)
 
         for row, token in zip(self.rows, tokens, strict=False):
             row.append(token)
-        return self.network.backbone(
-            [[token] for token in tokens], [[position] for position in positions], attend=attend
-        )[:, 0]
+        inputs = torch.tensor(tokens, device=device)[read][:, None]
+        return self.network.backbone(inputs, columns[read][:, None], attend=attend)[:, 0][spread]
 
 
 class PlainCache:
     """transformers' own cache, refilled on every call, for models that cannot use the tree."""
+
+    twins = Twins()
 
     def __init__(self, network: Network) -> None:
         self.network = network

@@ -15,6 +15,7 @@ import roft
 from common.run import Checkpoints, tensors
 from common.run.checkpoints import CLEAR, is_worse
 from common.run.folder import Folder
+from common.run.interrupts import Interrupts
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +169,7 @@ def rollbacks(curve, monkeypatch, tmp_path, runs=400):
         policy.rate = curve[0]
         run = SimpleNamespace(folder=folder, args=cope.Args, state={}, commit=int)
         run.follow_rewards, run.updates_done, run.steps_done = int, 99, 0
+        run.interrupts = Interrupts()
         saver = Checkpoints(run, SimpleNamespace(policy=policy, chat=None))
         saver.keep_best(trial)  # checks the start
         for update, rate in enumerate(curve[1:], 1):

@@ -15,6 +15,14 @@ from common.model import Policy
 from common.run import Run
 
 
+@pytest.fixture(autouse=True)
+def heeded():
+    """A shell starts a background job with SIGINT ignored, and a run leaves it so."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def saved(out):
     return json.loads((out / "checkpoint" / "state.json").read_text())
 

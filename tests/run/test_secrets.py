@@ -70,6 +70,7 @@ def test_the_tracker_gets_no_key_not_even_in_the_command_line(run_on, monkeypatc
     tracker = SimpleNamespace(
         id="a", log=lambda *_, **__: None, summary={}, finish=lambda **_: None
     )
+    tracker.define_metric = lambda *_, **__: None
     wandb.init = lambda **given: sent.append([given, list(sys.argv)]) or tracker
     wandb.__spec__ = pytest.__spec__
     monkeypatch.setitem(sys.modules, "wandb", wandb)
