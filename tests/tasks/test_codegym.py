@@ -4,6 +4,7 @@ import json
 import os
 import random
 
+import pyarrow.parquet
 import pytest
 from helpers import demonstrator, eventually, played, running, saying
 from scripts import SCRIPTS
@@ -12,7 +13,7 @@ import deloop
 from common import Environments, UserError, succeeded
 from common.logs import Log
 from common.tasks.codegym import CodeGym
-from common.tasks.codegym.official import BEGIN, END
+from common.tasks.codegym.official import BEGIN, END, Official
 from common.tasks.sandbox import Sandbox
 
 
@@ -99,6 +100,14 @@ def folder(tmp_path):
     (tmp_path / "data" / "tasks.jsonl").write_text("\n".join(rows))
     (tmp_path / "data" / "problems.jsonl").write_text('{"question": "Add."}')
     return tmp_path / "data"
+
+
+def test_its_tasks_may_be_in_parquet(folder):
+    tasks = Official(folder).by_id
+    rows = [*map(json.loads, (folder / "tasks.jsonl").read_text().splitlines())]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "tasks.parquet")
+    (folder / "tasks.jsonl").unlink()
+    assert Official(folder).by_id == tasks
 
 
 def wrapped(call):

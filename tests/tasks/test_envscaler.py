@@ -2,11 +2,13 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 from helpers import played, say, saying
 
 from common import Environments, UserError
 from common.tasks.tools import Tools
+from common.tasks.tools.envscaler import EnvScaler
 
 SOURCE = """
 import os
@@ -55,6 +57,17 @@ def folder(path, tasks, shelves=None, encoding="utf-8"):
     (path / "envs.json").write_text(text, encoding=encoding)
     (path / "tasks.json").write_text(json.dumps(tasks), encoding=encoding)
     return str(path)
+
+
+@pytest.mark.parametrize("store", [dict, json.dumps])
+def test_tasks_may_be_in_parquet(tmp_path, store):
+    rows = [task("a"), task("b", init_config={"books": {"Ulysses": {"days": 2}}})]
+    folder(tmp_path, rows)
+    tasks = EnvScaler(tmp_path).by_id
+    rows = [row | {"init_config": store(row["init_config"])} for row in rows]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "tasks.parquet")
+    (tmp_path / "tasks.json").unlink()
+    assert EnvScaler(tmp_path).by_id == tasks
 
 
 def lend(**arguments):

@@ -183,7 +183,7 @@ def test_the_papers_sets_are_split_as_in_search_r1_and_take_turns(tmp_path):
 )
 def test_a_set_is_tested_on_all_its_held_out_files_and_no_others(tmp_path, names, sets):
     contents = {name: questions(20, f"of {i} file") for i, name in enumerate(names.split())}
-    contents |= {"corpus.jsonl": PASSAGES, "corpus.parquet": b"PAR1"}  # It has been converted.
+    contents |= {"corpus.jsonl": PASSAGES}
     env = SearchQA(write(tmp_path / "qa", contents))
     tested = [env.source.open(task)[0] for task in env.tasks("test")]
     assert {question.set for question in tested} == sets
@@ -264,9 +264,9 @@ def test_a_lone_file_is_split_three_ways_however_it_was_saved(tmp_path, save):
         ({"q.json": '["?"]'}, {}, "entry 1 of .*q.json.*should be a dict"),
         ({"q.json": "[]"}, {}, "it has no entries"),
         ({"q.jsonl": b"\xff\x00"}, {}, "cannot read .*q.jsonl"),
-        ({"q.jsonl": b"PAR1\xff\x00"}, {}, "q.jsonl is a Parquet file"),
-        ({"train.jsonl": questions(1), "test.parquet": b"PAR1\xe0"}, {}, "test.parquet is a Parq"),
-        ({"q.csv": "question,answer"}, {}, "no .json or .jsonl file"),
+        ({"q.jsonl": b"PAR1\xff\x00"}, {}, "q.jsonl .*damaged .*Parquet"),
+        ({"train.jsonl": questions(1), "test.parquet": b"PAR1\xe0"}, {}, "test.parquet .*Parquet"),
+        ({"q.csv": "question,answer"}, {}, "no JSON or Parquet file"),
         ({"q.json": "[]", "q.jsonl": ""}, {}, "both the train file of q"),
         ({"q.jsonl": questions(1), "corpus.jsonl": [{"body": ""}]}, {}, "entry 1 of .*contents"),
         ({"q.jsonl": questions(1), "corpus.jsonl": [{"contents": "?"}]}, {}, "no passages"),

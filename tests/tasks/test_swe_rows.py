@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec
 
+import pyarrow.parquet
 import pytest
 from helpers import ROOT, everything, lines, played, saying
 from scripts import SCRIPTS
@@ -286,14 +287,15 @@ def test_an_images_name_is_the_one_that_mini_swe_agent_derives(row, images):
         assert official.image_of(row | more) == get_swebench_docker_image_name(row | more)
 
 
-@needs_extra
-def test_rows_come_in_parquet_and_with_swebenchs_own_parsers(row, tmp_path):
-    import pyarrow.parquet
-
+def test_rows_come_in_parquet(row, tmp_path):
     file = tmp_path / "test-00000-of-00001.parquet"
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), file)
     parsed = SWE(str(file), checkouts=str(tmp_path / "checkouts")).source.by_id
     assert parsed == local(tmp_path, row).source.by_id
+
+
+@needs_extra
+def test_rows_come_with_swebenchs_own_parsers(row):
     assert all(official.parser(repo, None)("") == {} for repo in official.PARSERS)
     row |= {"repo": "django/django", "FAIL_TO_PASS": '["test_a (b.C)"]', "PASS_TO_PASS": "[]"}
     task = official.read_task(row, 1, in_docker=True)

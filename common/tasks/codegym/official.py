@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import UserError
-from ...files import json_records
+from ...files import json_records, record_files
 from ...records import Action, Message
 from ...seeds import stable_seed
 from ...text import call_key, expect, find_action, reading
@@ -84,7 +84,7 @@ class Official:
         programs = {path.stem: path for path in data.rglob("*.py")}
         self.by_id: dict[str, Task] = {}
         named = []
-        for path in sorted([*data.glob("*.jsonl"), *data.glob("*.json")]):
+        for path in record_files(data):
             split = file_split(path, data)
             for number, (place, row) in enumerate(json_records(path, "--data", LAYOUT)):
                 with reading(place, LAYOUT):

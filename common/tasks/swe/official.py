@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
-from ...files import json_records
+from ...files import RECORD_SUFFIXES, json_records
 from ...text import expect, reading
 from ..splits import divided, file_split, held_out_note, row_split
 from .grading import Task, files_of, pytest_statuses
@@ -22,7 +22,6 @@ from .trees import Container, Folder, Tree, prefixes
 
 LAYOUT = "It needs SWE-bench's or SWE-rebench's rows. See docs/swe.md."
 EXTRA = "pip install mini-swe-agent==2.4.6 swebench==5.0.2"
-SUFFIXES = {".json", ".jsonl", ".parquet"}
 PYTEST = "python -m pytest -rA --tb=short --color=no -p no:cacheprovider"
 COMMANDS = {
     "django/django": "python tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1",
@@ -41,14 +40,6 @@ def extra(module: str, purpose: str) -> Any:
     if not find_spec(module.partition(".")[0]):
         raise UserError(f"{purpose} needs an extra: {EXTRA}")
     return import_module(module)
-
-
-def rows_of(path: Path) -> Iterator[tuple[str, Any]]:
-    if path.suffix.lower() != ".parquet":
-        return json_records(path, "--data", LAYOUT)
-    with reading(path, LAYOUT):
-        rows = extra("pyarrow.parquet", "Reading Parquet").read_table(path).to_pylist()
-    return ((f"row {i} of {path}", row) for i, row in enumerate(rows, 1))
 
 
 def test_names(row: dict[str, Any], key: str) -> list[str]:
@@ -171,13 +162,13 @@ class Official:
         self.places: dict[str, str | tuple[Path, str | None]] = {}  # an image, or a checkout
         files = [data]
         if data.is_dir():
-            found = [file for file in data.rglob("[!.]*") if file.suffix.lower() in SUFFIXES]
+            found = [file for file in data.rglob("[!.]*") if file.suffix.lower() in RECORD_SUFFIXES]
             files = sorted(found)
         local, unusable = Path(checkouts).expanduser() if checkouts else None, 0
         named = []
         for file in files:
             split = file_split(file, data)
-            for where, row in rows_of(file):
+            for where, row in json_records(file, "--data", LAYOUT):
                 with reading(where, LAYOUT):
                     name = expect(expect(row, dict, "it")["instance_id"], str, "instance_id")
                     task = read_task(row, test_seconds, in_docker=not local)
