@@ -7,6 +7,10 @@ from urllib.parse import urlsplit
 from .errors import UserError, printable, summary
 
 RETRIES, SECONDS = 4, 300  # for the client, which waits longer before each retry
+# What providers attach to a reply or a call, and want back in the next request: Gemini's thought
+# signatures, DeepSeek's reasoning, and OpenRouter's. Strict servers refuse other fields of their
+# own replies, so no other goes back.
+ATTACHED = ("extra_content", "reasoning_content", "reasoning_details")
 
 
 class Refused(UserError):
@@ -36,6 +40,10 @@ def without_key(text: str) -> str:
     return text.replace(api_key(), "[key]") if len(api_key()) >= 8 else text
 
 
+def attached(part: Any) -> dict[str, Any]:
+    return {key: value for key in ATTACHED if (value := getattr(part, key, None)) is not None}
+
+
 class Endpoint:
     """`flags` are those that name the URL and the model. The key comes from OPENAI_API_KEY."""
 
@@ -51,7 +59,10 @@ class Endpoint:
         )
 
     def complete(self, messages: list[Any], **options: Any) -> dict[str, Any]:
-        """Return the reply's `content`, `tool_calls` and `finish_reason`, without the key."""
+        """Return the reply's `content`, `tool_calls` and `finish_reason`, without the key.
+
+        The reply and each call also have `attached`, which is only for sending back to the server.
+        """
         import openai
 
         kind = UserError
@@ -65,6 +76,7 @@ class Endpoint:
                     "id": call.id,
                     "name": call.function.name,
                     "arguments": without_key(call.function.arguments),
+                    "attached": attached(call),
                 }
                 for call in message.tool_calls or []
             ]
@@ -72,6 +84,7 @@ class Endpoint:
                 "content": without_key(message.content or ""),
                 "tool_calls": calls,
                 "finish_reason": why,
+                "attached": attached(message),
             }
         except openai.APITimeoutError:
             problem = f"gave no answer in {SECONDS} s"

@@ -106,18 +106,20 @@ def as_request(episode: Episode, replies: list[dict[str, Any]]) -> list[Message]
     chat = plain(episode.start.messages)
     for turn, reply in zip(episode.turns, replies, strict=True):
         calls, results = reply["tool_calls"], turn.step.messages
+        said = {"role": "assistant", **reply["attached"]}
         if not calls or any(message["role"] != "tool" for message in results):
-            chat += [{"role": "assistant", "content": turn.text}, *plain(results)]
+            chat += [said | {"content": turn.text}, *plain(results)]
             continue
         made = [
             {
                 "id": c["id"],
                 "type": "function",
                 "function": {k: c[k] for k in ("name", "arguments")},
+                **c["attached"],
             }
             for c in calls
         ]
-        chat.append({"role": "assistant", "content": reply["content"] or None, "tool_calls": made})
+        chat.append(said | {"content": reply["content"] or None, "tool_calls": made})
         texts = [message["content"] for message in results]
         if len(texts) != len(calls):  # the environment has answered the reply as a whole
             texts = ["\n".join(texts), *["No separate result."] * (len(calls) - 1)]

@@ -86,6 +86,20 @@ def test_requests_are_concurrent(play, server):
     assert len(play("--tasks", 4, "--concurrency", 4)) == 4
 
 
+@pytest.mark.parametrize("with_tools", [True, False])
+def test_what_a_provider_attaches_to_a_reply_goes_back_to_it(play, server, tmp_path, with_tools):
+    signature = {"extra_content": {"google": {"thought_signature": "c2lnbmVk"}}}
+    wanted = signature | {"reasoning_content": "", "reasoning_details": [{"data": "c2VhbGVk"}]}
+    function = {"name": "say", "arguments": '{"number": "201"}'}
+    call = {"id": "c1", "type": "function", "function": function} | signature
+    said = {"content": None, "tool_calls": [call]} if with_tools else {"content": "say 201"}
+    sent = said | {"tool_calls": [call | {"index": 0}]} if with_tools else said
+    server.answer = lambda question: sent | wanted | {"reasoning": "Hm.", "annotations": []}
+    play("--env-args", json.dumps({"tools": with_tools}), "--split", "dev", "--tasks", 2)
+    assert server.bodies[-1]["messages"][1] == {"role": "assistant"} | said | wanted
+    assert "c2lnbmVk" not in stored_text(tmp_path / "play")
+
+
 def test_tools_are_offered_and_answered_in_the_apis_own_form(play, server):
     def call(question):
         arguments = json.dumps({"number": teacher(question)[4:]})
