@@ -29,12 +29,16 @@ TOKENS = [
     r"SG\.[\w-]{20,}\.[\w-]{30,}",  # SendGrid
     r"(?<!-)eyJ[\w-]{10,}\.ey[\w-]{10,}\.[\w-]*",  # a JSON Web Token
 ]
+TOKEN = re.compile(rf"(?:\b|(?<=\\[nrt]|\dm))(?:{'|'.join(TOKENS)})")  # also after \n or a colour
+# TOKEN is slow, so it is tried only on stretches of 16 or more characters that a token may have.
+# These are found in a copy of the text that has an x for each. Encoding makes the non-ASCII ones ?.
+AS_X = bytes(ord("x" if re.match(r"[\w.+/=?-]", chr(code)) else " ") for code in range(256))
+STRETCH = re.compile(b"x" * 16 + b"x*")  # A literal prefix is searched for quickly.
 BASE64_LINE = r"[A-Za-z0-9+/=]{40,}+"
 GAP = r'(?:(?!":)[^\[\]{}])'  # between a private key's lines, within one JSON value
 WORD = r"[^\s\"'`\\]"
 # Each has a text that must be present, which is quick to find. The group is the credential.
 PLACES = [
-    ("", rf"(?:\b|(?<=\\[nrt]|\dm))({'|'.join(TOKENS)})"),  # also after an escape or a colour
     (  # Line numbers or quotes may stand between its lines, and its end may be cut off.
         "PRIVATE KEY",
         rf"BEGIN[A-Z ]{{0,20}} PRIVATE KEY(?: BLOCK)?-----({GAP}{{0,160}}?{BASE64_LINE}"
@@ -52,7 +56,8 @@ PLACES = [
 PATTERNS = [(sign, re.compile(pattern)) for sign, pattern in PLACES]
 
 # An assignment is found from the telling word of its name, which `is_secret` then judges whole.
-TELLING = re.compile("pass|pwd|secret|token|key|auth|credential|cookie|sig")
+WORDS = "pass pwd secret token key auth credential cookie sig".split()
+TELLING = re.compile("|".join(WORDS))
 NAME_START = re.compile(r"(?<!\\)[\w.-]*+\Z")
 ASSIGNED = re.compile(
     r"[\w.-]{0,60}+(?P<sign>(?P<key>\\*+[\"']\]?)?(?:: ?str)?[ \t]{0,20}(?:=>|:=|[:=])[ \t]{0,20}"
@@ -119,6 +124,8 @@ def assigned_value(text: str, name: str, found: re.Match[str]) -> str:
 
 def assigned_spans(text: str) -> Iterator[Span]:
     lower = text.encode("ascii", "replace").lower().decode()  # unlike str.lower, keeps the length
+    if not any(word in lower for word in WORDS):  # much quicker than the pattern
+        return
     done = 0
     for word in TELLING.finditer(lower):
         if word.start() >= done and (found := ASSIGNED.match(text, word.end())):
@@ -133,6 +140,8 @@ def assigned_spans(text: str) -> Iterator[Span]:
 def spans(text: str) -> list[Span]:
     """Where the credentials are, in order. Those that overlap are joined."""
     found = [m.span(1) for sign, p in PATTERNS if sign in text for m in p.finditer(text)]
+    for stretch in STRETCH.finditer(text.encode("ascii", "replace").translate(AS_X)):
+        found += [token.span() for token in TOKEN.finditer(text, *stretch.span())]
     joined: list[Span] = []
     for start, stop in sorted([*found, *assigned_spans(text)]):
         if joined and start < joined[-1][1]:
