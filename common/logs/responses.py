@@ -1,16 +1,13 @@
 """Responses API items: alone, as a request and its response, or as NeMo Gym logs them."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from ..records import Message
+from . import langchain
 from .messages import call_message, result, result_message
 
 ARGUMENTS_IN = ("arguments", "input", "action", "operation", "queries", "code")
-LANGCHAIN_ROLES = ("human", "ai", "tool", "function", "system")  # It has these as its `type`.
-CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
-LANGCHAIN_CLASS = re.compile(r"Message(Chunk)?$")
 
 
 def is_item(value: dict[str, Any]) -> bool:
@@ -23,29 +20,12 @@ def as_chat(items: list[dict[str, Any]]) -> list[Message]:
     return [message for item in items for message in messages_of(item, calls)]
 
 
-def langchain_message(fields: dict[str, Any], role: str) -> Message:
-    """Older versions keep a reply's calls only as the provider sent them."""
-    sent = fields.get("additional_kwargs") or {}
-    calls = [*(fields.get("tool_calls") or []), *(fields.get("invalid_tool_calls") or [])]
-    own = {
-        "tool_calls": calls or sent.get("tool_calls"),
-        "function_call": sent.get("function_call"),
-    }
-    if calls and isinstance(blocks := fields.get("content"), list):  # They repeat the calls.
-        own["content"] = [
-            b for b in blocks if isinstance(b, str) or b.get("type") not in CALL_BLOCKS
-        ]
-    return fields | own | {"role": role, "is_error": fields.get("status") == "error"}
-
-
 def messages_of(item: dict[str, Any], calls: set[Any]) -> list[Message]:
     """New kinds of call keep coming, so any `*_call` is one. A chat message stays as it is."""
     if item.get("role") or item.get("from") or not isinstance(kind := item.get("type"), str):
         return [item]
-    if kind == "constructor" and "lc" in item:  # as LangChain's `dumpd` writes a message
-        return messages_of({"type": item["id"][-1]} | item["kwargs"], calls)
-    if (role := LANGCHAIN_CLASS.sub("", kind).lower()) in LANGCHAIN_ROLES:
-        return [langchain_message(item.get("data", item), role)]
+    if message := langchain.as_message(item):
+        return [message]
     call_id = item.get("call_id") or item.get("id")
     if kind.endswith("_output"):
         output = item.get("output", item.get("tools"))

@@ -28,6 +28,9 @@ WRAPPING = [  # a text that must be present, which is quick to find, and what to
     ("<persisted-output>", r"(?<=\)\. Full output saved to: )[^\n]+"),
     ("</usage>", r"(?:agentId: \w+[^\n]{0,300}\n)?<usage>[\w\s:]*</usage>\s*\Z"),
     ("[metadata] {", r"\n\[metadata\] \{[^\n]*+(?=(?:\s*\[error\][^\n]*)?\Z)"),
+    # Cline
+    ("[File already read]", r"\[File already read\] The file [^\n]* Returning content:\n"),
+    ("[DUPLICATE READ]", r"\[DUPLICATE READ\] You have already read [^\n]* your task\.\n*"),
     # pi
     ("pi-bash-", r"(?<=pi-bash-)\w+(?=\.log\])"),
     # R2E-Gym, and numbered ReAct

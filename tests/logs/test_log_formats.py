@@ -283,6 +283,8 @@ def test_inspects_errors_attachments_and_grades(save):
         ('<function=find>{"q": "a"}</function>', 'find {"q": "a"}'),
         ("```mswea_bash_command\ngrep '<function=a>' b\n```", "grep '<function=a>' b"),
         ("<think>Action: no</think>\nAct: yes", "yes"),
+        ("I use <action> tags. <action> go north </action>", "go north"),
+        ("<think><action>no</action></think><action>yes", "yes"),
         ("<function=run>\n<parameter=cmd>\nls\n</parameter>\n", 'run {"cmd": "ls"}'),
     ],
 )
@@ -506,3 +508,122 @@ def test_a_replys_calls_take_linear_time(save, call_id, request):
         return time.process_time() - began
 
     assert seconds(16_000) < 48 * seconds(1000)
+
+
+def test_verifiers_gives_its_reward_its_tools_and_a_task_but_not_its_environments_name(save):
+    (row,) = records("verifiers_results.jsonl")
+    crashed = {"prompt": "Go", "example_id": 9, "reward": 0}
+    rows = [row, row | {"info": {"task_id": "sow/2"}}, row | {"example_id": 3.0}, crashed]
+    logs = [*read_logs([str(save(rows))])]
+    assert [(log.task, log.reward) for log in logs] == [
+        *(("4", 0.5), ("sow/2", 0.5), ("3", 0.5), ("9", 0))
+    ]
+    assert json.loads(logs[0].tools)[0]["function"]["name"] == "shell"
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_verls_turns_are_told_apart(save, gap):
+    (row,) = records("verl_dump.jsonl")
+    call = '<tool_call>\n{"name": "who"}\n</tool_call>'
+    seen = "<tool_response>\nuser\nassistant\nroot\n</tool_response>"
+    output = f"Hm</think>{call}{call}{gap}user\n{seen}\n{seen}\nassistant\n"
+    output += f"Ask the user\nfirst.{gap}user\nNo.\nassistant\n"
+    row |= {"input": row["input"] + "<think>\n", "output": output, "task_id": "sow/2"}
+    (log,) = read_logs([str(save([row]))])
+    assert [call.observation for call in log.calls] == ["user\nassistant\nroot"] * 2
+    said = [message["content"] for message in log.messages]
+    assert said[:2] + said[-2:] == [
+        *("Be brief.", "Which seeds are sown?", "Ask the user\nfirst.", "No.")
+    ]
+    assert (log.task, log.reward, len(json.loads(log.tools))) == ("sow/2", 1, 1)
+
+
+def test_verls_dump_of_another_chat_template_is_named(save):
+    (row,) = records("verl_dump.jsonl")
+    found, _ = survey(save([row, row | {"input": "user\nGo\nmodel\n"}]))
+    assert found.counts["runs"] == 1 and "not ChatML" in str(found.left_out)
+
+
+def test_codex_execs_patches_are_file_changes_and_never_loops(save):
+    start, _, _, first, _, again, _, other, _ = records("codex_exec.jsonl")
+    patch = {"type": "file_change", "changes": [{"path": "a", "kind": "update"}]}
+    mcp = {"type": "mcp_tool_call", "server": "s", "tool": "t", "error": {"message": "No"}}
+    items = [patch, patch, mcp | {"status": "failed"}, {"type": "reasoning", "text": "Hm"}]
+    lines = [{"type": "item.completed", "item": x | {"id": i}} for i, x in enumerate(items, 1)]
+    found, (pair,) = survey(path := save([start, first, *lines, again, other]))
+    assert [found.counts[name] for name in COUNTS] == [1, 6, 1, 1, 1] and pair.after_file_change
+    assert steps(path)[0][3] == ("s__t {}", '{"message": "No"}')
+
+
+def test_opencodes_summaries_reverts_forks_and_sanitized_exports(save):
+    (session,) = records("opencode_export.jsonl")
+    ask, first, again, other = session["messages"]
+    summary = ask | {"info": {"id": "s", "role": "assistant", "summary": True}}
+    (pair,) = survey(save([session | {"messages": [ask, first, summary, again, other]}]))[1]
+    assert pair.prompt == [user("Which seeds are sown?")] and not pair.after_user_message
+    reverted = session | {"info": {"revert": {"messageID": "m2"}}}
+    assert counts(save([reverted])) == [1, 2, 1, 1, 0]
+    assert counts(save([reverted, session])) == [2, 3, 1, 1, 1]
+    found, _ = survey(save([session | {"info": {"directory": "[redacted:a]"}}, session]))
+    assert found.counts["runs"] == 1 and "--sanitize" in str(found.left_out)
+
+
+def test_clines_results_find_their_calls_and_its_notes_are_not_the_users(save):
+    def reply(*names):
+        calls = [{"type": "tool_use", "id": name, "name": name, "input": {}} for name in names]
+        return {"role": "assistant", "content": calls}
+
+    def answer(*blocks):
+        given = [*blocks, "<environment_details>\n</environment_details>"]
+        return user([{"type": "text", "text": b} if isinstance(b, str) else b for b in given])
+
+    def pair_after(note):
+        read = "[File already read] The file 'a' was read earlier. Returning content:\nA"
+        native = {
+            "type": "tool_result",
+            "tool_use_id": "read",
+            "content": f"[read] Result:\n{read}",
+        }
+        chat = [answer("<task>\nGo\n</task>"), reply("view", "read", "find")]
+        chat += [answer("[read] Result:\nA", "Tool [find] was not executed.", note)]
+        chat += [reply("read"), answer(native), reply("list"), answer("[list] Result:\nB")]
+        assert [seen for _, seen in steps(save(chat))[0]] == [
+            *(None, "[read] Result:\nA", "Tool [find] was not executed."),
+            *("[read] Result:\nA", "[list] Result:\nB"),
+        ]
+        return survey(save(chat))[1][0]
+
+    assert not pair_after("# TODO LIST UPDATE").after_user_message
+    assert pair_after("<feedback>\nRead it again.\n</feedback>").after_user_message
+
+
+@pytest.mark.parametrize(
+    "dump",
+    [
+        lambda kind, fields: {"type": kind, "additional_kwargs": {}, **fields},
+        lambda kind, fields: {"type": kind, "data": fields},
+        lambda kind, fields: {"type": "constructor", "id": [f"{kind}Message"], "kwargs": fields},
+    ],
+)
+def test_a_bare_list_of_langchains_messages(save, dump):
+    calls = [{"name": "find", "args": {}, "id": "1"}]
+    chat = [dump("system", {"content": "Be brief."}), dump("human", {"content": "Go"})]
+    chat += [dump("ai", {"content": "", "tool_calls": calls}), dump("tool", {"content": "A"})]
+    assert steps(save(chat)) == steps(save([chat])) == [[("find {}", "A")]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"type": "assistant.message", "data": {"content": "", "toolRequests": [{"name": "ls"}]}},
+        {"question": "Go", "intermediate_steps": [{"role": "tool-call", "content": "ls"}]},
+        {"spans": [{"attributes": {"gen_ai.tool.name": "ls"}}]},
+        {"kind": "response", "parts": [{"part_kind": "tool-call", "tool_name": "ls"}]},
+        {"messages": [{"kind": "response", "parts": [{"part_kind": "tool-call"}]}]},
+    ],
+)
+def test_another_format_is_refused_with_a_form_that_is_read(save, row):
+    with pytest.raises(UserError) as refusal:
+        survey(save([row]))
+    (log,) = read_logs([str(save([json.loads(str(refusal.value).rpartition("\n")[2])]))])
+    assert (log.task, log.reward, log.calls[0].observation) == ("7", 1, "a.py")
