@@ -30,7 +30,7 @@ def replies_of(parts: list[dict[str, Any]], uid: Any) -> Iterator[Message]:
         step = [*group]
         if blocks := blocks_of(step):
             yield {"role": "assistant", "content": blocks, "uid": uid}
-        states = [(part, part["state"]) for part in step if part["type"] == "tool"]
+        states = [(part, part["state"]) for part in step if "callID" in part]
         for part, state in states:
             yield call_message(part["tool"], state.get("input"), part["callID"]) | {"uid": uid}
         for part, state in states:
