@@ -146,6 +146,7 @@ def play_all(
         return episodes
 
     size, before = args.concurrency if args.model else 1, len(kept.episodes)
+    envs.wave = envs.at_once  # One process plays them all, even if torchrun's variables are set.
     with tqdm(desc="episodes", total=len(todo), disable=not args.model) as progress:
         for first in range(0, len(todo), size):
             for episode in retried(envs, batch, todo[first : first + size]):
