@@ -21,6 +21,7 @@ OTHER_SENSE = re.compile(
 )
 USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
 ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^&;\s]+)")  # in a URL's query, or a DSN
+FLAG = re.compile(r"--?[\w-]+")
 secrets: set[str] = set()  # every secret that `masked` has seen
 
 
@@ -43,7 +44,10 @@ def masked(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {k: masked(v, name if is_secret(name) else k) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(masked(entry, name) for entry in value)
+        # In the words of a command, a flag such as --token names the word after it.
+        flags = [w if isinstance(w, str) and FLAG.fullmatch(w) else "" for w in ["", *value]]
+        names = [flag if is_secret(flag) else name for flag in flags]
+        return type(value)(map(masked, value, names))
     if type(value) is int and is_secret(name) and re.search("passw|secret|api.?key", name.lower()):
         return hide(str(value))  # Any other number is a count, such as max_tokens.
     if not (value and isinstance(value, str)):

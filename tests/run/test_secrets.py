@@ -23,6 +23,7 @@ KEY, NEW = "sk-live-4f9a7c21", "sk-live-77e0b3d5"
         {"secrets": {"shop": KEY}},
         {"retriever": f"http://me:{KEY}@localhost:8000/retrieve"},
         {"servers": [f"https://localhost/retrieve?top=3&access_token={KEY}"]},
+        {"command": ["server", "--api-key", KEY, "--verbose"]},
         {"dsn": f"host=localhost password={KEY}"},
     ],
     ids=str,
@@ -36,6 +37,7 @@ def test_other_settings_stay_as_they_are():
     given = {"max_tokens": 5, "tokenizer": "gpt2", "keyword": "red", "monkey": "x", "key_file": "a"}
     given |= {"url": "http://localhost:8000/v1?top=3", "author": "me@example.com", "api_key": ""}
     given |= {"primary_key": "customer_id", "eos_token": "<|im_end|>"}
+    given |= {"command": ["server", "--key-file", "a.pem", "--port", "80"]}
     assert masked(given) == given
 
 
