@@ -125,7 +125,7 @@ def strings(value: Any) -> Iterator[str]:
 
 
 def refuse_stored_code(saved: dict[str, Any], given: RunArgs, code: set[str]) -> None:
-    """A folder from someone else could name a file of its own, or any function, as code to run.
+    """A folder from someone else could name a file of its own, any function or a command to run.
 
     `given` are the settings on the command line. Repeating one there says that it is trusted.
     """
@@ -152,6 +152,9 @@ def refuse_stored_code(saved: dict[str, Any], given: RunArgs, code: set[str]) ->
         suspect |= set() if ".py:" in make or make in KNOWN_MAKERS else {"make"}
         if make == KNOWN_MAKERS[0] and ":" in str(keywords.get("id")):  # as in "module:Name-v0"
             suspect.add("id")
+    if saved["env"] == "mcp":  # A variable, a template or a task's files can be code too.
+        suspect |= keywords.keys()
+        code = code | {"data"}
     unconfirmed = {
         name: is_inside(saved.get(name) or "") and not getattr(given, name) for name in sorted(code)
     } | {"env_args": bool(suspect - repeated.keys())}
