@@ -1,6 +1,7 @@
 """Lets a random model act on tools, whose calls it would need minutes to learn."""
 
 import random
+import re
 from dataclasses import replace
 
 from common import Environments, Reply
@@ -19,8 +20,9 @@ def speak_for_the_model(monkeypatch, chat, choices):
         episode = move.episode
         texts = choices(episode)
         text = random.Random(repr(move.reply.ids)).choice(texts)
-        if "member" in episode.extra and not episode.turns:  # so that every group is mixed
-            text = texts[episode.extra["member"] % len(texts)]
+        member = re.findall(r"\d+", str(episode.extra.get("member")))
+        if member and not episode.turns:  # so that every group is mixed
+            text = texts[int(member[-1]) % len(texts)]
         if episode.seed % 2 and len(episode.turns) in (1, 2):
             text = episode.turns[0].text
         ids = chat.encode_reply(text)

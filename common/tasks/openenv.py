@@ -35,6 +35,7 @@ HIDDEN = re.compile(  # the names of fields that are for a trainer, and not for 
 )
 # An MCP-style reset has no fields of its own, so it states its task in one of these.
 OPENING = ("instructions", "instruction", "task", "prompt", "question", "message")
+SESSION_LIVES = ("VALIDATION_ERROR", "EXECUTION_ERROR")  # After other errors, it is closed.
 TRANSCRIPT = 80  # A text of this many characters that only grows is taken for a transcript.
 
 
@@ -83,7 +84,7 @@ class Door:
             # A full server accepts the connection, and refuses only in its first answer.
             session.run(session.state, START_TIMEOUT)
         except Exception as error:
-            if not (isinstance(error, Refused) and error.code == "EXECUTION_ERROR"):  # no state yet
+            if not (isinstance(error, Refused) and error.code in SESSION_LIVES):  # no state yet
                 session.run(session.close)
                 raise
         return session
@@ -156,6 +157,7 @@ class OpenEnv:
     """Each episode has a new session, so that nothing depends on which episodes came before."""
 
     no_replay = ""
+    idle_reward = 0.0  # of a turn that the server never saw, or rejected
 
     def __init__(
         self,
@@ -219,6 +221,9 @@ class OpenEnv:
                 f"--env-args: show names {missing[0]}, and the observations have only "
                 f"{', '.join(self.fields_seen)}"
             )
+        # If moves cost something and nonsense did not, training would teach nonsense.
+        moves = [step for first, _ in plays for step in first if not step.done]
+        self.idle_reward = min(0.0, *(step.reward for step in moves))
         shown = ", ".join(name for name, is_shown in self.fields_seen.items() if is_shown)
         self.description = f"the OpenEnv server at {self.door.url}, showing {shown or 'no field'}"
         if any(first != second for first, second in plays):
@@ -324,7 +329,8 @@ class OpenEnv:
         if action is None:
             if self.has_mcp_tools:
                 return Step(messages=[], done=True)
-            return Step(messages=[{"role": "user", "content": self.how}], valid=False)
+            reminder = {"role": "user", "content": self.how}
+            return Step(messages=[reminder], reward=self.idle_reward, valid=False)
         sent: dict[str, Any] = {self.text_field: action.key}
         if self.any_call_form:
             ((name, sent),) = calls.split(action)
@@ -335,7 +341,7 @@ class OpenEnv:
         try:
             result = self.send(sent)
         except Refused as error:
-            if error.code != "SESSION_ERROR":
+            if error.code in SESSION_LIVES:
                 return self.rejected(error)
             return self.rejected("the server refused that action.", done=not self.restore())
         observation, reward = result.observation, float(result.reward or 0)
@@ -361,6 +367,7 @@ class OpenEnv:
         return {"role": "tool" if self.any_call_form else "user", "content": text}
 
     def rejected(self, why: object, reward: float = 0.0, done: bool = False) -> Step:
+        reward = reward or self.idle_reward
         return Step(messages=[self.message(f"Error: {why}")], reward=reward, done=done, valid=False)
 
     def release(self) -> None:

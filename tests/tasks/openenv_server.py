@@ -90,7 +90,7 @@ class Walk(Environment):
 
     def step(self, action, **_):
         self.at += action.steps if action.way == "right" else -action.steps
-        return Place(at=self.at, reward=float(self.at == 3), done=self.at == 3)
+        return Place(at=self.at, reward=1 if self.at == 3 else -0.1, done=self.at == 3)
 
 
 class Adder(MCPEnvironment):

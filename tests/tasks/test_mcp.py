@@ -226,6 +226,8 @@ def test_each_script_trains(script, server, flags, request, tmp_path):
     assert any(row["grad_norm"] > 0 for row in run["metrics"])
     assert not any(row["error"] for row in run["episodes"])
     assert {row["verdict"] for row in run["episodes"] if "verdict" in row} == {True, False}
+    if script.module.__name__ == "agent_reflex":
+        assert any("fault" in turn for row in run["episodes"] for turn in row["turns"])
 
 
 @pytest.mark.slow

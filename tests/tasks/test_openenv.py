@@ -102,7 +102,8 @@ def test_a_structured_action_is_a_tool_and_a_rejected_one_goes_back_to_the_model
     assert answers[0] == ('at: 2\nwalls: [{"at": 9}]', True)
     assert "way: Input should be 'left' or 'right'" in answers[1][0]
     assert [valid for _, valid in answers] == [True, False, False, False, True]
-    assert episode.turns[-1].step.reward == 1  # so the session that was dropped was restored
+    # Nonsense costs as much as a move. The win shows that the dropped session was restored.
+    assert [turn.step.reward for turn in episode.turns] == [-0.1] * 4 + [1]
 
 
 def test_an_mcp_style_server_offers_its_own_tools(server):
