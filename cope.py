@@ -642,6 +642,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr": 5e-5, "warm_start": 120, "micro_batch_tokens": 1024, "save_every": 4,
         "format_steps": 20,
     },
+    "zero": SMALL | {  # with no demonstrator: a model that calls tools as it is
+        "model": "ibm-granite/granite-4.0-350m", "lora_rank": 8, "max_reply_tokens": 128,
+        "updates": 10, "tasks_per_update": 8, "group_size": 4, "minibatches": 2, "lr": 5e-5,
+        "kl_coef": 0.0, "eval_tasks": 100, "dev_tasks": 16, "episodes_at_once": 64,
+        "forecast_per": "turn",  # To this model, a list of calls means calling them all at once.
+    },
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "updates": 100, "tasks_per_update": 8,
         "lora_rank": 32, "lr": 2e-5, "max_reply_tokens": 128, "max_context": 4096,

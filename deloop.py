@@ -1040,6 +1040,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "pairs_per_update": 8, "lr": 8e-5, "warm_start": 120, "micro_batch_tokens": 1024,
         "save_every": 25, "eval_tasks": 200,
     },
+    "zero": SMALL | {  # with no demonstrator: a model that calls tools as it is
+        "model": "ibm-granite/granite-4.0-350m", "lora_rank": 8, "max_reply_tokens": 128,
+        "mine_pairs": 160, "mine_episodes": 640, "pairs_per_update": 8, "lr": 5e-5,
+        "eval_tasks": 100, "dev_tasks": 16, "episodes_at_once": 64,
+    },
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "memory": "ledger", "history_tokens": 0,
         "max_turns": 12, "max_reply_tokens": 128, "mine_pairs": 2000, "lr": 5e-5, "beta": 5.0,

@@ -666,6 +666,8 @@ SMALL = {
     "max_turns": 8, "max_reply_tokens": 48, "max_context": 4096, "eval_tasks": 200, "screen": 0,
     "episodes_at_once": 100, "tasks_per_update": 8, "max_retrospection_tokens": 64,
 }  # fmt: skip
+# Unless it is asked a question, a small model copies the record.
+QUESTION = "Why did your attempt end this way? Answer in a few sentences."
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": SMALL | {  # it knows no prose, and can only show the mechanics
         "model": "tiny", "lr": 1e-5, "collapse_tokens": 0,
@@ -674,8 +676,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 10, "lr": 2e-5,
         "collapse_tokens": 15, "warm_start": 50, "micro_batch_tokens": 1024,
-        # Unless it is asked a question, a model of this size copies the record.
-        "cue": "Why did your attempt end this way? Answer in a few sentences.",
+        "cue": QUESTION,
+    },
+    "zero": SMALL | {  # with no demonstrator: a model that calls tools as it is
+        "model": "ibm-granite/granite-4.0-350m", "lora_rank": 8, "max_reply_tokens": 128,
+        "updates": 10, "lr": 5e-5, "max_retrospection_tokens": 128, "collapse_tokens": 15,
+        "eval_tasks": 100, "dev_tasks": 16, "episodes_at_once": 64, "cue": QUESTION,
     },
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "lora_rank": 32, "lr": 2e-5, "max_turns": 12,

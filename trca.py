@@ -626,8 +626,9 @@ def rises(measure: Callable[[Transition], Any]) -> Operator:
 
 
 # A malformed reply has no action to train. Its penalty acts through the returns of earlier steps.
+# A reply with no call is also how a tool-using agent ends its episode, and that has no observation.
 INVALID: dict[str, Operator] = {
-    "malformed": lambda t: t.action is None,
+    "malformed": lambda t: t.action is None and t.after.observation is not None,
     "refused": lambda t: t.action is not None and not t.accepted,
     "repeated": lambda t: t.action is not None and t.earlier and t.earlier[-1].action == t.action,
 }
@@ -1098,6 +1099,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "laptop": SMALL | {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "updates": 12, "tasks_per_update": 4,
         "lr": 5e-5, "warm_start": 120, "micro_batch_tokens": 1024, "save_every": 4,
+    },
+    "zero": SMALL | {  # with no demonstrator: a model that calls tools as it is
+        "model": "ibm-granite/granite-4.0-350m", "lora_rank": 8, "max_reply_tokens": 128,
+        "updates": 10, "tasks_per_update": 8, "group_size": 4, "minibatches": 2, "lr": 5e-5,
+        "kl_coef": 0.0, "eval_tasks": 100, "dev_tasks": 16, "episodes_at_once": 64,
     },
     "gpu": {
         "model": "Qwen/Qwen2.5-1.5B-Instruct", "updates": 100, "tasks_per_update": 8,

@@ -10,7 +10,7 @@ import torch
 from helpers import ARCHITECTURES, CHATML, TOY_ENVS, make_tokenizer, random_model
 from scripts import SCRIPTS
 
-from common import redaction
+from common import files, redaction
 from common.envs import outages
 from common.model import load_chat
 from common.tasks import isolation
@@ -43,6 +43,11 @@ def no_waiting(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_earlier_secrets():
     redaction.secrets.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_modules():
+    files.run_source.cache_clear()
 
 
 @pytest.fixture(params=isolation.METHODS)

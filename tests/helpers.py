@@ -297,9 +297,10 @@ def saying(*texts):
     return lambda env, t: texts[t] if t < len(texts) else None
 
 
-def write_example(page, folder, number=0):
-    """Save one of a doc page's Python blocks under the name in its first line."""
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[number]
+def write_example(page, folder, which=0):
+    """Save a doc page's Python block, found by number or name, under the name in its first line."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    code = (dict(enumerate(blocks)) | {block.split()[1]: block for block in blocks})[which]
     (path := folder / code.split()[1]).write_text(code)
     return path
 

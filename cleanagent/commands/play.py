@@ -185,6 +185,7 @@ def play(args: PlayArgs) -> None:
         **{name: getattr(args, name) for name in SHARED}
     )
     with Environments.from_args(settings) as envs:
+        envs.native_tools = envs.has_native_form and bool(args.url)
         kept = Kept(args, envs.description)
         done = {(episode.task, episode.seed) for episode in kept.episodes}
         todo = [planned for planned in plan(envs, args) if planned not in done]

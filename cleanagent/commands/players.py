@@ -68,6 +68,7 @@ class LocalModel:
         device = pick_device(args.device)
         args = replace(args, device=device, dtype=pick_dtype("auto", device))
         self.agent = load_agent(name, args, envs, frozen=True)
+        envs.native_tools = envs.has_native_form and self.agent.chat.takes_tools
         self.temperature = 1.0 if temperature is None else temperature
         self.max_tokens, self.max_context = max_tokens or 512, args.max_context
         self.tokens: dict[tuple[str, int], list[int]] = {}  # of each episode, up to its last reply

@@ -10,6 +10,7 @@ from typing import Any
 
 import tyro
 
+from ..files import run_source
 from ..model import ranks
 from ..model.hardware import pick_device, pick_dtype, pick_sampler
 from ..redaction import public_settings
@@ -42,6 +43,7 @@ def parse_args(
     def parse(defaults: dict[str, Any]) -> A:
         return tyro.cli(cls, args=flags, default=cls(**defaults))
 
+    run_source.cache_clear()  # Each command runs a user's file afresh, and only once.
     args = parse({"model": ""})
     public_settings(args)  # from now on, secrets in them are removed from messages
     check_numbers(args)

@@ -23,6 +23,14 @@ TYPES: dict[str, Any] = {
 }  # fmt: skip
 
 
+def schema(name: str, description: str, /, **parameters: tuple[str, str]) -> dict[str, Any]:
+    """Describe a tool in OpenAI's form. Each parameter is required, and has a type and a text."""
+    known = {key: {"type": kind, "description": text} for key, (kind, text) in parameters.items()}
+    shape = {"type": "object", "properties": known, "required": [*known]}
+    function = {"name": name, "description": description, "parameters": shape}
+    return {"type": "function", "function": function}
+
+
 def properties(name: str, schemas: Schemas) -> dict[str, Any]:
     return schemas.get(name, {}).get("parameters", {}).get("properties", {})
 
@@ -67,7 +75,7 @@ def parse(text: str, schemas: Schemas) -> Action | None:
                 name, arguments, end = read(found, text, schemas)
                 if re.fullmatch(r"[\w.-]+", name) and isinstance(arguments, dict):
                     key = call_key(name, arguments).encode().decode()  # Raises on a lone surrogate.
-                    return Action(key=key, span=(found.start(), end))
+                    return with_tags(Action(key=key, span=(found.start(), end)), text)
             except (ValueError, LookupError, TypeError, RecursionError):
                 pass
             return Action(key=call_key(UNREADABLE, {}), span=found.span())
@@ -101,7 +109,7 @@ def parse_all(text: str, schemas: Schemas, limit: int = MAX_CALLS) -> Action | N
 
 
 def with_tags(action: Action, text: str) -> Action:
-    """Widen a call's span to its <tool_call> block, which tells it from a message to the user."""
+    """Widen a call's span to its <tool_call> block. Training on the bare call unlearns the tags."""
     start, stop = action.span
     opening = re.search(r"<tool_call>\s*\Z", text[:start])
     closing = re.match(r"\s*</tool_call>", text[stop:])

@@ -182,7 +182,7 @@ class Functions(ToolUse):
     def note_reply(self, text: str, ids: list[int]) -> None:
         message: Message = {"role": "assistant", "content": text}
         if self.tools and (action := self.parse(text)):
-            message["content"] = text[: calls.with_tags(action, text).span[0]].strip()
+            message["content"] = text[: action.span[0]].strip()
             message["tool_calls"] = [
                 {"type": "function", "function": {"name": name, "arguments": arguments}}
                 for name, arguments in calls.split(action)

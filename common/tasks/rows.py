@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..files import json_records
+from ..files import RECORD_SUFFIXES, json_records
 from ..text import expect, reading
 from .splits import divided, file_split, held_out_note, row_split
 
-SUFFIXES = (".jsonl", ".json", ".parquet", ".jsonl.gz", ".json.gz")
 ADVICE = "Give JSON Lines or Parquet, with one object for each task."
 FEW = 10  # With fewer different rows than this, copies of a row are placeholders.
 
@@ -19,8 +18,12 @@ FEW = 10  # With fewer different rows than this, copies of a row are placeholder
 def files_of(data: Path) -> list[Path]:
     if not data.is_dir():
         return [data]
-    files = [file for file in sorted(data.rglob("*")) if file.name.lower().endswith(SUFFIXES)]
-    files = [f for f in files if not any(p.startswith(".") for p in f.relative_to(data).parts)]
+    files = [
+        file
+        for file in sorted(data.rglob("*"))
+        if file.name.lower().removesuffix(".gz").endswith(RECORD_SUFFIXES)
+        and not any(part.startswith(".") for part in file.relative_to(data).parts)
+    ]
     if not files:
         raise UserError(f"--data: {data} has no files of tasks. {ADVICE}")
     return files

@@ -101,7 +101,10 @@ def test_copy_refuses_a_folder_that_the_script_could_not_import(tmp_path, capsys
 
 @pytest.mark.slow
 def test_the_docs_plain_loop_trains_a_model(tmp_path, monkeypatch, capsys):
-    lock, loop = write_example("environments.md", tmp_path), write_example("copying.md", tmp_path)
+    lock, loop = (
+        write_example("environments.md", tmp_path, "lock.py"),
+        write_example("copying.md", tmp_path),
+    )
     flags = f"--env {lock}:Lock --model tiny --warm-start 80 --warm-batch 16 --warm-skill 0.9"
     flags += " --updates 0 --eval-tasks 1 --dtype float32 --no-compile"
     cope.main([*flags.split(), "--out", str(tmp_path / "start")])

@@ -22,7 +22,7 @@ def teacher(question):
 
 @pytest.mark.slow
 def test_from_a_teacher_to_a_comparison_with_grpo(tmp_path):
-    lock = write_example("environments.md", tmp_path)
+    lock = write_example("environments.md", tmp_path, "lock.py")
     lock.write_text(lock.read_text().partition("    def demonstrate")[0])
     (tmp_path / "cope.py").symlink_to(ROOT / "cope.py")
     page = (ROOT / "docs" / "environments.md").read_text().partition("## From your task")[2]

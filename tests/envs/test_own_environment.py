@@ -110,7 +110,7 @@ SOUND = ["Progress", "Seeded", "Halved"]
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
-    write_example("environments.md", folder)
+    write_example("environments.md", folder, "lock.py")
     (folder / "mistakes.py").write_text(MISTAKES)
     return folder
 

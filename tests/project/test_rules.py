@@ -214,7 +214,7 @@ LAYERS = re.findall(
     r"^\| `(?:common/)?([\w*.]+)/?` \|", PAGE.partition("## The interface")[0], re.M
 )
 OPTIONAL_OR_SLOW = {
-    "vllm", "wandb", "openai", "peft", "bm25s", "pyarrow", "_typeshed",
+    "vllm", "wandb", "openai", "peft", "bm25s", "pyarrow", "transformers", "_typeshed",
     "alfworld", "bfcl_eval", "fast_downward", "minisweagent", "scienceworld", "textworld",
 }  # fmt: skip
 

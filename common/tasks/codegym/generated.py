@@ -7,8 +7,9 @@ results of its own calls. When it forgets, it knows only the last result.
 import random
 import re
 
-from ...records import Action
+from ...records import Action, Message
 from ...text import find_action
+from ..calls import schema
 
 NAMES = """
     oak elm ash pine fox owl bee cat red blue gold gray north south east west sun moon star rain
@@ -16,6 +17,10 @@ NAMES = """
 WORDS = "apple bread cheese egg fish honey lemon milk rice salt soup tea".split()
 SPLIT_SIZES = {"train": 30_000, "dev": 1_000, "test": 1_000}
 SYSTEM = "Reply with one call."
+NATIVE_SYSTEM = (
+    "Find the answer with the tools. Make one call, and wait for its result. When you know the "
+    "answer, give it by calling the tool answer."
+)
 CALL = re.compile(r"^[ \t`*]*((read|weigh|guess|answer)[ \t]+(\w+))[ \t\r`*.]*$", re.M | re.I)
 
 
@@ -24,9 +29,11 @@ class Puzzle:
 
     family: str
     tool: str
+    about: str  # what the tool does, for a model that takes tools
+    parameter = "name", "string"
 
     def __init__(self, question: str, options: list[str], solution: str) -> None:
-        self.options, self.solution = options, solution
+        self.question, self.options, self.solution = question, options, solution
         self.opening = [
             {"role": "system", "content": SYSTEM},
             {"role": "user", "content": f"{question} Calls: {self.tool} X, answer X."},
@@ -34,8 +41,18 @@ class Puzzle:
         self.tried: list[str] = []
         self.reward: float | None = None
 
+    def native_opening(self) -> list[Message]:
+        name, kind = self.parameter
+        option = {name: (kind, f"One of {', '.join(self.options)}.")}
+        tools = [
+            schema(self.tool, self.about, **option),
+            schema("answer", "Give the final answer. This ends the task.", **option),
+        ]
+        system = {"role": "system", "content": NATIVE_SYSTEM, "tools": tools}
+        return [system, {"role": "user", "content": self.question}]
+
     def call(self, key: str) -> str:
-        tool, option = key.split()
+        tool, _, option = key.partition(" ")
         if tool not in (self.tool, "answer") or option not in self.options:
             return f"Error: there is no call {key}."
         if tool == "answer":
@@ -63,6 +80,7 @@ class Puzzle:
 
 class Records(Puzzle):
     family, tool = "records", "read"
+    about = "Show what one record holds."
 
     def __init__(self, rng: random.Random) -> None:
         self.holds = dict(zip(rng.sample(NAMES, 6), rng.sample(WORDS, 6), strict=True))
@@ -78,6 +96,7 @@ class Records(Puzzle):
 
 class Heaviest(Puzzle):
     family, tool = "heaviest", "weigh"
+    about = "Weigh one box."
 
     def __init__(self, rng: random.Random) -> None:
         self.weights = dict(zip(rng.sample(NAMES, 4), rng.sample(range(1, 10), 4), strict=True))
@@ -95,6 +114,8 @@ class Heaviest(Puzzle):
 
 class Number(Puzzle):
     family, tool = "number", "guess"
+    about = "Try a number, and learn whether the hidden one is higher, lower or the same."
+    parameter = "number", "integer"
 
     def __init__(self, rng: random.Random) -> None:
         digits = [str(digit) for digit in range(rng.randint(0, 2), rng.randint(8, 10))]

@@ -10,9 +10,9 @@ from functools import cache
 from pathlib import Path
 
 from ...errors import UserError
-from ...records import Action, Step
-from .. import isolation
-from . import generated, tools
+from ...records import Action, Message, Step
+from .. import calls, isolation
+from . import generated, native, tools
 from .grading import diff, grade, without_tests
 from .official import Official
 from .trees import Refused
@@ -28,6 +28,9 @@ def check_machine() -> None:
 
 class SWE:
     """`data` is a file of task rows or a folder of such files. See docs/swe.md."""
+
+    any_call_form = True  # see `calls`
+    native_tools = False
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class SWE:
             self.source = load_official(Path(data).expanduser(), checkouts, *options)
         if data is None or checkouts:
             check_machine()
-        self.description = self.source.description
+        self.description, self.has_native_form = self.source.description, data is None
         self.tools: tools.Tools | None = None
 
     def tasks(self, split: str) -> list[str]:
@@ -64,29 +67,31 @@ class SWE:
         self.name, self.task = task, self.source.task(task)
         self.tools = tools.Tools(self.task, self.source.open(task, grading=False))
         self.calls: list[str] = []
-        messages = [
-            {"role": "system", "content": self.source.system},
-            {"role": "user", "content": self.task.issue},
-        ]
+        system: Message = {"role": "system", "content": self.source.system}
+        if self.native_tools:
+            system |= {"content": native.SYSTEM, "tools": native.TOOLS}
+        messages = [system, {"role": "user", "content": self.task.issue}]
         return Step(messages=messages, facts={"category": self.task.category})
 
     def parse(self, text: str) -> Action | None:
-        return tools.parse(text)
+        return calls.parse(text, native.SCHEMAS) if self.native_tools else tools.parse(text)
 
     def step(self, action: Action | None) -> Step:
         assert self.tools
-        if action and action.key == "submit":
+        if action and action.tool == "submit":
             return self.grade()
         try:
             if action is None:
                 raise Refused("the reply holds no call")
-            text, valid = self.tools.call(action.key), True
-            self.calls.append(action.key)
+            call = native.as_text(*calls.split(action)[0]) if self.native_tools else action.key
+            text, valid = self.tools.call(call), True
+            self.calls.append(call)
         except Refused as refusal:
             text, valid = f"Error: {refusal}.", False
         except (FileExistsError, NotADirectoryError, PermissionError) as error:  # a bad path
             text, valid = f"Error: {error.strerror}.", False
-        return Step(messages=[{"role": "user", "content": text}], valid=valid)
+        role = "tool" if self.native_tools and action else "user"
+        return Step(messages=[{"role": role, "content": text}], valid=valid)
 
     def grade(self) -> Step:
         assert self.tools
@@ -102,7 +107,8 @@ class SWE:
     def demonstration(self, rng: random.Random, skill: float) -> str:
         assert self.tools
         edited = {path: new for path, (_, new) in self.tools.changes.items()}
-        return generated.demonstrate(self.name, self.calls, edited, rng, skill)
+        reply = generated.demonstrate(self.name, self.calls, edited, rng, skill)
+        return native.as_call(reply) if self.native_tools else reply
 
     def close(self) -> None:
         if self.tools:

@@ -9,6 +9,7 @@ from ...errors import UserError
 from ...records import Action, Step
 from .. import calls
 from ..tool_use import ToolUse
+from . import manual
 from .envscaler import ONE_CALL, EnvScaler, Program
 from .generated import Database, Generated
 
@@ -18,12 +19,15 @@ load_envscaler = cache(EnvScaler)  # All instances share one copy.
 class Tools(ToolUse):
     """`data` is a folder with EnvScaler's environments and tasks. See docs/tools.md."""
 
+    native_tools = False
+
     def __init__(self, data: str | None = None, max_calls: int = 1, max_result: int = 0) -> None:
         if type(max_result) is not int or max_result < 0:
             raise UserError(f"--env-args: max_result is a number of characters, not {max_result!r}")
         self.max_calls, self.max_result = calls.checked_limit(max_calls), max_result
         self.source = Generated() if data is None else load_envscaler(Path(data).expanduser())
         self.description, self.services = self.source.description, self.source.services
+        self.has_native_form = data is None
         self.session: Any = None
         if data is None:  # EnvScaler's tasks come with no solutions
             self.demonstrate = self.built_in_demonstrator
@@ -35,13 +39,19 @@ class Tools(ToolUse):
         self.close()
         session: Database | Program = self.source.open(task, seed)
         self.session = session
+        system, tools = session.system, session.tools
+        if self.native_tools:
+            system, tools = (
+                f"{system} {ONE_CALL} {manual.SYSTEM}",
+                manual.tools(session.facts["service"]),
+            )
         rule = f"Make up to {self.max_calls} tool calls a turn." if self.max_calls > 1 else ONE_CALL
-        text = session.system.replace(ONE_CALL, rule)
+        text = system.replace(ONE_CALL, rule)
         messages = [
             {"role": "system", "content": text},
             {"role": "user", "content": session.request},
         ]
-        return Step(messages=self.offer(messages, session.tools), facts=session.facts)
+        return Step(messages=self.offer(messages, tools), facts=session.facts)
 
     def parse(self, text: str) -> Action | None:
         several = self.max_calls > 1 and calls.parse_all(text, self.schemas, self.max_calls)
