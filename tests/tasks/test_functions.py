@@ -292,7 +292,12 @@ def test_a_forecast_keeps_a_calls_tags_and_a_closing_message_is_not_malformed(st
 
 
 def test_each_script_trains_on_the_example(script, chat, model_folder, tmp_path, monkeypatch):
-    speak_for_the_model(monkeypatch, chat, lambda _: ["order nut 3", "Done.", "get_stock nut"])
+    def choices(episode):
+        if "ordered" in results(episode):
+            return ["Done."]
+        return ["order nut 3", "order nut 4"] if episode.turns else ["get_stock nut"]
+
+    speak_for_the_model(monkeypatch, chat, choices)
     flags = ["--env", STOCK, "--data", write(tmp_path / "rows.jsonl", ROWS), *FLAGS]
     flags += ["--model", model_folder("llama"), "--out", str(tmp_path / "run")]
     script.module.main([*script.flags, *flags])

@@ -50,7 +50,8 @@ class CodeGym:
 
     def step(self, action: Action | None) -> Step:
         assert self.game
-        text = self.result(action) if action else "Error: the reply holds no call."
+        advice = " Go on with a tool, or call the tool answer." if self.native_tools else ""
+        text = self.result(action) if action else f"Error: the reply holds no call.{advice}"
         if self.game.reward is not None:  # Hide CodeGym's last message: it reveals the answer.
             reward = self.game.reward
             return Step(messages=[], reward=reward, done=True, success=reward >= 1)
