@@ -107,12 +107,16 @@ class Definition:
                 f"its file with --env-args '{example}'. A class in our own protocol needs the "
                 "methods `tasks` and `parse`: see docs/environments.md"
             )
-        reset = inspect.signature(env.reset) if env is not None else None
-        for task, row in self.rows.rows.items() if self.rows else ():
-            with reading(self.rows and self.rows.places[task], "See docs/environments.md."):
-                messages_of(row.get("prompt", NO_PROMPT) if reset else row["prompt"])
-                if reset:
-                    reset.bind(**row)
+        if not self.rows:
+            return
+        for task, row in self.rows.rows.items():
+            with reading(self.rows.places[task], "See docs/environments.md."):
+                messages_of(row["prompt"] if env is None else row.get("prompt") or NO_PROMPT)
+        try:
+            if env is not None:
+                inspect.signature(env.reset).bind(**self.rows.columns)
+        except TypeError as error:
+            raise UserError(f"--data: its columns do not fit `reset` ({error})") from None
 
 
 class Functions(ToolUse):
@@ -157,10 +161,11 @@ class Functions(ToolUse):
 
     def reset(self, task: str, *, seed: int) -> Step:
         rows = self.definition.rows
-        self.row = copy.deepcopy(rows[task] if rows else {"prompt": NO_PROMPT})
+        # As in a table, a column that only other rows have is None.
+        self.row = copy.deepcopy(rows.columns | rows[task] if rows else {"prompt": NO_PROMPT})
         self.randomness = OwnRandomness(seed)
         self.completion, self.ids = list[Message](), list[int]()
-        self.prompt = messages_of(self.row.get("prompt", NO_PROMPT))
+        self.prompt = messages_of(self.row.get("prompt") or NO_PROMPT)
         if self.env is not None and (shown := self.run(self.env.reset, **self.row)) is not None:
             self.prompt[-1]["content"] += text_of(shown)
         if not any(message["content"] for message in self.prompt):

@@ -50,6 +50,7 @@ class Rows:
                 self.rows.setdefault(task, row)
                 self.places.setdefault(task, place)
                 named.append((task, row_split(row, of_file)))
+        self.columns = dict.fromkeys(column for row in self.rows.values() for column in row)
         self.description = f"{len(self.rows):,} rows of {data.name}{held_out_note(named)}"
         if len(self.rows) < FEW <= len(named) / 2:
             self.description += ", whose copies differ only in the environment's seed"

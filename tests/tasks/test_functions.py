@@ -230,9 +230,15 @@ def test_a_mistake_in_the_setup_is_named_at_once(game, name, rows, keywords, cau
         game(name, rows, **keywords)
 
 
-def test_a_row_that_reset_cannot_take_is_named(tmp_path):
-    with pytest.raises(UserError, match="line 41 of .*want"):
-        Environments(STOCK, data=write(tmp_path / "rows.jsonl", [*ROWS, {"item": "a", "have": 1}]))
+def test_columns_that_reset_cannot_take_are_named(tmp_path):
+    with pytest.raises(UserError, match="do not fit `reset`.*want"):
+        Environments(STOCK, data=write(tmp_path / "rows.jsonl", [{"item": "a", "have": 1}]))
+
+
+def test_a_column_that_a_row_lacks_is_none(game):
+    envs = game("exact", [{"prompt": "a", "answer": "b"}, *({"prompt": f"{n}"} for n in range(30))])
+    episodes = [play(envs, "b", task=task) for tasks in envs.splits.values() for task in tasks]
+    assert sum(map(score, episodes)) == 1 and {episode.end for episode in episodes} == {"done"}
 
 
 def test_a_rows_split_depends_on_that_row_alone(tmp_path):

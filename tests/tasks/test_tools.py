@@ -124,7 +124,8 @@ def test_every_form_of_a_call_has_one_key(call):
     tagged = call if call.startswith("deposit") else f"<tool_call>\n{call}\n</tool_call>"
     text = f"<think>\nfreeze a1\n</think>I will pay it in.\n{tagged}\n"
     action = env.parse(text)
-    assert action.key == 'deposit {"amount": 5, "id": "a1"}' and text[slice(*action.span)] == call
+    assert action.key == 'deposit {"amount": 5, "id": "a1"}'
+    assert text[slice(*action.span)] == tagged
     assert env.parse("The deposit is made.") is None
 
 

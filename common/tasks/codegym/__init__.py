@@ -4,7 +4,7 @@ import random
 from functools import cache
 from pathlib import Path
 
-from ...records import Action, Step
+from ...records import Action, Message, Step
 from .. import calls
 from .generated import Generated, Puzzle
 from .official import Official, Program
@@ -29,7 +29,7 @@ class CodeGym:
     def reset(self, task: str, *, seed: int) -> Step:
         self.close()
         self.game = self.source.open(task, seed)
-        opening = self.game.opening
+        opening: list[Message] = self.game.opening
         if self.native_tools and isinstance(self.game, Puzzle):
             opening = self.game.native_opening()
             self.schemas = {t["function"]["name"]: t["function"] for t in opening[0]["tools"]}

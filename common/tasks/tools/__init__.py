@@ -43,7 +43,7 @@ class Tools(ToolUse):
         if self.native_tools:
             system, tools = (
                 f"{system} {ONE_CALL} {manual.SYSTEM}",
-                manual.tools(session.facts["service"]),
+                manual.tools(str(session.facts["service"])),
             )
         rule = f"Make up to {self.max_calls} tool calls a turn." if self.max_calls > 1 else ONE_CALL
         text = system.replace(ONE_CALL, rule)
