@@ -128,6 +128,7 @@ def test_every_script_evaluates_on_it_and_refuses_to_train(
     script, model_folder, tmp_path, capsys, monkeypatch
 ):
     flags = [*script.flags, "--env", "bfcl", "--model", model_folder("llama"), "--eval-tasks", "1"]
+    flags += ["--max-context", "30000"]  # The default is lowered to this model's few positions.
     script.module.main([*flags, "--eval-only", "--max-turns", "2", "--out", str(tmp_path / "a")])
     assert json.loads((tmp_path / "a" / "eval.json").read_text())["before"]["n"] == 1
     said = refused_early(script, flags, tmp_path / "b", capsys, monkeypatch)
