@@ -92,6 +92,14 @@ def make_tokenizer(template, special=("<|im_end|>", "<|im_start|>", "<|endoftext
     )
 
 
+def with_long_memory(model):
+    """As initialized, a recurrent state decays within a token, and would hide its faults."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-4)
+    return model
+
+
 def random_model(model_type, options):
     config = AutoConfig.for_model(
         model_type,
@@ -106,7 +114,7 @@ def random_model(model_type, options):
         **{"hidden_size": 32} | options,
     )
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = with_long_memory(AutoModelForCausalLM.from_config(config))
     nudge(model.parameters(), 0.1)  # biases and norms start as constants, which hides mistakes
     return model
 

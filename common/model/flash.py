@@ -1,12 +1,14 @@
 """Compute the prefix tree's attention in one FlashAttention call, for bfloat16 on a GPU."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .masked import Scoring
 from .tree import Attend, Tree
 
 
@@ -24,13 +26,18 @@ def flash(
     value: Tensor,
     starts: tuple[Tensor, Tensor],  # the `offsets` of the sequences' queries, and of their keys
     longest: tuple[int, int],  # upper bounds; (1, _) promises exactly one query in each sequence
-    scale: float,
+    scoring: Scoring,
     used: Tensor | None = None,  # each sequence's number of valid keys, if not all are valid
 ) -> Tensor:
     """Compute causal attention, where each sequence's queries belong to its last tokens."""
+    if not scoring.fuses:
+        raise NotImplementedError("a cap, or sinks")
+    options: dict[str, Any] = {"scale": scoring.scale, "seqused_k": used}
+    if scoring.window:
+        options |= {"window_size_left": scoring.window - 1, "window_size_right": 0}
     # Call the op behind `varlen_attn`, because in torch 2.11 that function does not forward `used`.
     return torch.ops.aten._flash_attention_forward(
-        query, key, value, *starts, *longest, 0.0, True, False, scale=scale, seqused_k=used
+        query, key, value, *starts, *longest, 0.0, True, False, **options
     )[0]
 
 
@@ -43,10 +50,10 @@ def branch_attention(tree: Tree, device: torch.device) -> Attend:
     starts = offsets(counts, device), offsets(lengths, device)
     longest = max(2, *counts), max(lengths)
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         q, k, v = (x[0].transpose(0, 1).bfloat16() for x in (query, key, value))
         # Unlike indexing, `embedding` adds up the gradients of a key's many copies in float32.
         k, v = (F.embedding(index, x.flatten(1)).unflatten(1, x.shape[1:]) for x in (k, v))
-        return flash(q, k, v, starts, longest, scale).transpose(0, 1)[None]
+        return flash(q, k, v, starts, longest, scoring).transpose(0, 1)[None]
 
     return attend

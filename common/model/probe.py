@@ -1,6 +1,6 @@
 """Test each way in which we run a model against its own forward pass, before any work.
 
-Comparing a few tokens cannot show what begins after thousands, such as a sliding window. So we also
+Comparing a few tokens cannot show what begins after thousands, such as a chunk's border. So we also
 look at what the model asks of its attention, and move a sequence to the model's last positions.
 """
 
@@ -19,11 +19,13 @@ from .architecture import positions
 from .flash import has_flash
 from .kv import PlainCache, PrefixCache
 from .network import Network, Output
+from .recurrent import adapt_mixers
 from .tree import ATTENTION
 
 INSPECTED = "inspected"
 # The arguments of an attention function that do not change its result, or that the tree applies.
 HARMLESS = {"scaling", "position_ids", "cache_position", "use_cache", "is_causal", "return_dict"}
+HARMLESS |= {"softcap", "s_aux"}
 # They share a prefix, differ in length, and each has a token for the sampler to decode.
 SAMPLES = [
     Sample(prompt_ids=[5, 6, 7, 8, 9, 10, 11], ids=[12, 13]),
@@ -31,14 +33,25 @@ SAMPLES = [
 ]
 
 
-def inspected_mask(*, mask_function: Any, **_: Any) -> None:
-    if mask_function is not causal_mask_function:
-        raise NotImplementedError("a window, or chunks")
+def inspected_mask(*, mask_function: Any, local_size: int = 0, **_: Any) -> int | None:
+    """Return the mask's window in its place, and fail if it is anything but causal or a window."""
+    if mask_function is causal_mask_function:
+        return None
+    keys = torch.arange(4 * local_size + 1)
+    for query in keys[:: max(local_size // 3, 1)]:
+        expected = (query - local_size < keys) & (keys <= query)
+        if not torch.equal(mask_function(0, 0, query, keys), expected):
+            raise NotImplementedError("chunks, or a mask of its own")
+    return local_size
 
 
-def inspected(module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **kw: Any) -> Any:
-    """Stand in for attention, and fail if it is given a mask, a window, a cap, sinks or a bias."""
-    given = [*mask, *(argument for name, argument in kw.items() if name not in HARMLESS)]
+def inspected(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, window: Any = None, **kw: Any
+) -> Any:
+    """Stand in for attention, and fail if it is given more than a `Scoring` holds."""
+    if window != kw.pop("sliding_window", None):
+        raise NotImplementedError("a mask that the layer's arguments do not describe")
+    given = [argument for name, argument in kw.items() if name not in HARMLESS]
     if any(torch.is_tensor(argument) or argument for argument in given):
         raise NotImplementedError("more than causal attention")
     return value.repeat_interleave(query.size(1) // value.size(1), 1).transpose(1, 2), None
@@ -130,8 +143,10 @@ def choose_paths(network: Network, dtype: torch.dtype, prefix_tree: bool) -> Non
         if not ignores_far_neighbours(network):
             raise unsupported(model, "its result depends on the longest sequence in the batch")
         stock = text.config._attn_implementation
+        network.recurrent = adapt_mixers(text)
+        may_merge = text._supports_attention_backend or network.recurrent
         # The tree computes sequences of all lengths in one pass, and so with the same RoPE.
-        may_merge = text._supports_attention_backend and network.rope_switch == torch.inf
+        may_merge &= network.rope_switch == torch.inf
         if prefix_tree and may_merge and not works(tree_agrees):
             text.set_attn_implementation(stock)
             network.prefix_tree = False

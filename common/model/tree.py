@@ -2,23 +2,26 @@
 
 A group's episodes share their first prompt, a turn shares all earlier turns, and an auxiliary
 prompt shares the history that it is appended to. The tree's distinct tokens go through the model
-as a single row. Only attention changes: each token attends to its own ancestors.
+as a single row. Only attention and recurrence change: each token sees its own ancestors.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-# (layer, query [B, H, T, d], key and value [B, H_kv, T, d], scale) -> [B, H, T, d]
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+from .masked import Scoring, fused_attention, matmul_attention
+from .recurrent import Recurrence
+
+# (layer, query [B, H, T, d], key and value [B, H_kv, T, d], scoring) -> [B, H, T, d]
+Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 ATTENTION = "prefix_tree"
 ROUND = 32  # Pad lengths to a multiple of this, because a CPU builds a kernel for each new shape.
 
@@ -26,14 +29,15 @@ ROUND = 32  # Pad lengths to a multiple of this, because a CPU builds a kernel f
 class Opaque:
     """Hide `attend`: torch.compile recompiles for each new function, even in a dataclass."""
 
-    def __init__(self, attend: Attend) -> None:
-        self.attend = attend
+    def __init__(self, attend: Attend, recurrence: Recurrence | None) -> None:
+        self.attend, self.recurrence = attend, recurrence
 
 
 @torch.compiler.disable  # `attend` changes with every batch.
 def delegate(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kw: Any) -> Any:
-    """Compute attention with the function passed as `model(..., attention=Opaque(attend))`."""
-    out = kw["attention"].attend(module.layer_idx, query, key, value, kw["scaling"])
+    """Compute attention with the function passed as `model(..., attention=Opaque(...))`."""
+    scoring = Scoring(kw["scaling"], kw.get("sliding_window"), kw.get("softcap"), kw.get("s_aux"))
+    out = kw["attention"].attend(module.layer_idx, query, key, value, scoring)
     return out.transpose(1, 2), None
 
 
@@ -61,7 +65,7 @@ def merge(sequences: Sequence[list[int]], skip: Sequence[int] | None = None) -> 
     # In sorted order, no earlier sequence shares a longer prefix than the previous one does.
     for i in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence, path, shared = sequences[i], tree.paths[i], 0
-        if before is not None:
+        if before is not None and (not skip or skip[before] == skip[i]):
             shared = common_prefix(sequences[before], sequence)
             path[:shared] = tree.paths[before][:shared]
         start = max(shared, skip[i] if skip else 0)
@@ -99,29 +103,6 @@ def split(sequences: list[list[int]], max_tokens: int, padded: bool) -> Iterator
         start = stop
 
 
-def matmul_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
-) -> Tensor:
-    """Compute attention with plain matmuls. Its CPU bfloat16 backward beats the fused kernel's."""
-    heads, kv_heads, length = query.size(1), key.size(1), key.size(2)
-    scores = (query * scale).reshape(kv_heads, -1, query.size(3)) @ key[0].mT
-    weights = (scores.view(heads, -1, length) + mask).softmax(dim=-1)
-    return (weights.view(kv_heads, -1, length) @ value[0]).view(1, heads, query.size(2), -1)
-
-
-def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
-) -> Tensor:
-    """Avoid `enable_gqa`. With a mask, a GPU would store all scores, and a CPU idle its threads."""
-    kv_heads, group = key.size(1), query.size(1) // key.size(1)
-    if query.is_cpu:  # a batch of KV heads, with no copy
-        query = query[0].unflatten(0, (kv_heads, group))
-        key, value = (x[0, :, None].expand(-1, group, -1, -1) for x in (key, value))
-    else:
-        key, value = (x.repeat_interleave(group, 1) for x in (key, value))
-    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).flatten(0, 1)[None]
-
-
 def query_block(device: torch.device, longest: int) -> int:
     """A larger block wastes more work on masked keys, but from 192 a CPU's kernel is faster."""
     return 1024 if device.type != "cpu" else 128 if longest < 384 else 192
@@ -134,25 +115,34 @@ def tree_attention(tree: Tree, device: torch.device, dtype: torch.dtype) -> Atte
     for i, _ in tree.branches:
         last[tree.paths[i]] = tree.paths[i][-1]
     block = query_block(device, max(map(len, tree.paths)))
-    kernel = (
-        matmul_attention if (device.type, dtype) == ("cpu", torch.bfloat16) else fused_attention
-    )
-    needed, masks = [], []
-    for start in range(0, size, block):
-        queries = np.arange(start, min(start + block, size))[:, None]
-        keys = np.flatnonzero(last[: start + block] >= start)
-        visible = (keys <= queries) & (queries <= last[keys])
-        padding = (0, -len(keys) % ROUND)
-        needed.append(np.pad(keys, padding))
-        padded = torch.from_numpy(np.pad(visible, ((0, 0), padding))).to(device)
-        masks.append(torch.where(padded, 0, -torch.inf).to(dtype))
-    index, sizes = torch.from_numpy(np.concatenate(needed)).to(device), [len(k) for k in needed]
+    # On a CPU in bfloat16, plain matmuls have a faster backward pass than the fused kernel.
+    is_slow = (device.type, dtype) == ("cpu", torch.bfloat16)
+    kernel, positions = matmul_attention if is_slow else fused_attention, np.array(tree.positions)
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    @cache
+    def blocks(window: int | None) -> tuple[Tensor, list[int], list[Tensor]]:
+        """Return the keys of all blocks, how many each block has, and each block's mask."""
+        needed, masks = [], []
+        for start in range(0, size, block):
+            queries = np.arange(start, min(start + block, size))[:, None]
+            keys = np.flatnonzero(last[: start + block] >= start)
+            visible = (keys <= queries) & (queries <= last[keys])
+            if window:
+                visible &= positions[queries] - window < positions[keys]
+                seen = visible.any(axis=0)
+                keys, visible = keys[seen], visible.compress(seen, axis=1)
+            padding = (0, -len(keys) % ROUND)
+            needed.append(np.pad(keys, padding))
+            padded = torch.from_numpy(np.pad(visible, ((0, 0), padding))).to(device)
+            masks.append(torch.where(padded, 0, -torch.inf).to(dtype))
+        return torch.from_numpy(np.concatenate(needed)).to(device), [*map(len, needed)], masks
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        index, sizes, masks = blocks(scoring.window)
         # Gather and split once, because the backward pass of many slices would be quadratic.
         queries = query.to(dtype).split(block, dim=2)
         keys, values = (x.to(dtype).index_select(2, index).split(sizes, 2) for x in (key, value))
-        blocks = zip(queries, keys, values, masks, strict=True)
-        return torch.cat([kernel(*block, scale) for block in blocks], dim=2)
+        each = zip(queries, keys, values, masks, strict=True)
+        return torch.cat([kernel(*inputs, scoring) for inputs in each], dim=2)
 
     return attend

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from helpers import CHATML, VOCABULARY, make_tokenizer, nudge, plain_logprobs
+from helpers import CHATML, VOCABULARY, make_tokenizer, nudge, plain_logprobs, with_long_memory
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from common import Sample
@@ -31,11 +31,26 @@ LONGROPE = {
     "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32,
     "short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 8.0, 32.0],
 }  # fmt: skip
+DELTA = BASE | {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"],
+    "linear_key_head_dim": 8, "linear_value_head_dim": 4, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}  # fmt: skip
+CONV = SIZES | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+EXPERTS = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
 FAMILIES = {
     "qwen3": ("qwen3", BASE),
-    "qwen3_moe": ("qwen3_moe", BASE | {
-        "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2,
+    "qwen3_moe": ("qwen3_moe", BASE | EXPERTS),
+    "qwen3_5": ("qwen3_5", {
+        "text_config": DELTA, "image_token_id": 319, "video_token_id": 318,
+        "vision_config": {
+            "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2,
+            "out_hidden_size": 32, "num_position_embeddings": 4,
+        },
     }),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "lfm2": ("lfm2", CONV | {"conv_bias": True}),
+    "lfm2_moe": ("lfm2_moe", CONV | EXPERTS | {"num_dense_layers": 1}),
     "gemma3_text": ("gemma3_text", BASE | WINDOW),
     "gemma3": ("gemma3", {
         "text_config": BASE | WINDOW, "vision_config": VISION, "mm_tokens_per_image": 4,
@@ -89,7 +104,7 @@ def make(name, folder):
     torch.manual_seed(0)
     auto = AutoModelForImageTextToText if "text_config" in options else AutoModelForCausalLM
     model = auto.from_config(AutoConfig.for_model(kind, **copy.deepcopy(options)))
-    nudge(model.parameters(), 0.1)
+    nudge(with_long_memory(model).parameters(), 0.1)
     model.save_pretrained(folder)
     make_tokenizer(CHATML).save_pretrained(folder)
     return str(folder)

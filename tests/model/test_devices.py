@@ -13,6 +13,7 @@ import common.model.policy
 from common.model import Policy
 from common.model.hardware import pick_dtype
 from common.model.loading import load_model
+from common.model.masked import Scoring
 from common.model.tree import merge, tree_attention
 
 PRETEND = torch.device("cpu", 1)
@@ -103,7 +104,7 @@ def test_attention_as_a_gpu_runs_it_gives_the_right_shapes_at_the_papers_length(
     tree = merge([[0] * 1000 + [i] * 5128 for i in range(1, 4)])  # 16,384 distinct tokens
     attend = tree_attention(tree, torch.device("meta"), torch.bfloat16)
     query, key = (torch.empty(1, heads, 16384, 128, device="meta") for heads in (28, 4))
-    out = attend(0, query, key, key, 1.0)
+    out = attend(0, query, key, key, Scoring(1.0))
     assert (out.shape, out.dtype, out.device) == (query.shape, torch.bfloat16, query.device)
 
 

@@ -35,9 +35,7 @@ def run(folder, out, *flags):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_trainer_and_the_sampler_compute_the_plain_model(family, name):
     policy, model = Policy(family(name), activation_checkpointing=True), plain(family(name))
-    assert policy.prefix_tree == (
-        name in ("qwen3", "qwen3_moe", "deepseek", "dynamic_rope", "ministral3")
-    )
+    assert policy.prefix_tree == (name not in ("falcon_h1", "llama4", "longrope", "nemotron_h"))
     assert gap(policy, model) < 1e-4
     prompts = [SHORT.prompt_ids, LONG.prompt_ids, LONG.prompt_ids[:40], SHORT.prompt_ids[:9]]
     assert largest_gap(model, prompts, sample(policy, prompts)) < 1e-4

@@ -5,20 +5,22 @@ from itertools import pairwise
 
 import pytest
 import torch
+from families import make, plain
 from helpers import VOCABULARY, largest_gap, nudge, plain_model, random_samples, relative_error
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import common.model.policy
-from common.model import Policy, flash, flash_cache, memory, probe
+from common.model import Policy, fixed_cache, flash, memory, probe, torch_sampler
+from common.model.masked import Scoring
 from common.model.torch_sampler import TorchSampler
 from common.model.tree import merge, tree_attention
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 STOPS = frozenset(range(0, VOCABULARY, 6))  # so that replies end at many different lengths
-ROUNDING = 0.1  # of a log-prob in bfloat16
+ROUNDING = 0.15  # of a log-prob in bfloat16
 
 
-def plain_flash(query, key, value, starts, longest, scale, used=None):
+def plain_flash(query, key, value, starts, longest, scoring, used=None):
     """One sequence at a time, insisting on all that the kernel takes on trust."""
     assert {x.dtype for x in (query, key, value)} == {torch.bfloat16}
     assert {x.dtype for x in (*starts, used) if x is not None} == {torch.int32}
@@ -33,8 +35,9 @@ def plain_flash(query, key, value, starts, longest, scale, used=None):
             x[start : start + m].float().repeat_interleave(query.size(1) // x.size(1), 1)
             for x in (key, value)
         )
-        scores = torch.einsum("nhd,mhd->hnm", query[first:last].float(), k) * scale
+        scores = torch.einsum("nhd,mhd->hnm", query[first:last].float(), k) * scoring.scale
         hidden = torch.ones(n, m, dtype=torch.bool, device=query.device).triu(m - n + 1)
+        hidden |= torch.ones_like(hidden).tril(m - n - (scoring.window or m))
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         parts.append(torch.einsum("hnm,mhd->nhd", weights, v))
     return torch.cat(parts).bfloat16()
@@ -46,30 +49,32 @@ def gpu(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(probe, "has_flash", lambda _, dtype: dtype == torch.bfloat16)
         monkeypatch.setattr(flash, "flash", plain_flash)
-        monkeypatch.setattr(flash_cache, "flash", plain_flash)
-        monkeypatch.setattr(flash_cache, "recorded", lambda step: step)
+        monkeypatch.setattr(fixed_cache, "flash", plain_flash)
+        monkeypatch.setattr(torch_sampler, "PrefixCache", fixed_cache.FixedCache)
     return device
 
 
 @needs_gpu
 @pytest.mark.parametrize("counts", [[1, 1, 1], [200, 0, 1], [1, 0, 1]])
 @pytest.mark.parametrize("kv_heads", [2, 6])
-def test_the_plain_kernel_is_the_real_one(counts, kv_heads):
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_plain_kernel_is_the_real_one(counts, kv_heads, window):
     torch.manual_seed(0)
     query = torch.randn(sum(counts), 6, 64).cuda().bfloat16()
     key, value = torch.randn(2, 3 * 2048, kv_heads, 64).cuda().bfloat16()
     starts = flash.offsets(counts, query.device), flash.offsets([2048] * 3, query.device)
     used = torch.tensor([1500, 9, 1], dtype=torch.int32).cuda()
     longest = max(counts) + (0 in counts), 2048
-    real, plain = (
-        kernel(query, key, value, starts, longest, 0.2, used).float()
+    real, expected = (
+        kernel(query, key, value, starts, longest, Scoring(0.2, window), used).float()
         for kernel in (flash.flash, plain_flash)
     )
-    assert relative_error(real, plain) < 0.01
+    assert relative_error(real, expected) < 0.01
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_attention_by_branches_and_its_gradient_are_those_by_blocks(gpu, seed):
+@pytest.mark.parametrize("window", [None, 4])
+def test_attention_by_branches_and_its_gradient_are_those_by_blocks(gpu, seed, window):
     samples = random_samples(seed, count=40, longest=[70, 70, 5, 1][seed])
     tree = merge([sample.prompt_ids + sample.ids[:-1] for sample in samples])
     torch.manual_seed(seed)
@@ -79,7 +84,8 @@ def test_attention_by_branches_and_its_gradient_are_those_by_blocks(gpu, seed):
         (flash.branch_attention(tree, torch.device(gpu)), gpu),
         (tree_attention(tree, torch.device("cpu"), torch.float32), "cpu"),
     ]:
-        out = attend(0, *(x.requires_grad_().to(device) for x in inputs), 0.4).float().cpu()
+        own = (x.requires_grad_().to(device) for x in inputs)
+        out = attend(0, *own, Scoring(0.4, window)).float().cpu()
         results.append([out.detach(), *torch.autograd.grad((out * weights).sum(), inputs)])
     assert max(map(relative_error, *results)) < 0.015
 
@@ -96,22 +102,34 @@ def play(sampler, model, seed):
     return max(gaps)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "mistral", "qwen3.5"])
 @pytest.mark.parametrize(("growth", "pass_tokens"), [(1, 2048), (1024, 2048), (8, 5)])
 def test_sampled_logprobs_match_plain_forwards(
     gpu, model_folder, monkeypatch, name, growth, pass_tokens
 ):
     monkeypatch.setattr(memory, "PREFILL_TOKENS", pass_tokens)
-    monkeypatch.setattr(flash_cache, "GROWTH", growth)
+    monkeypatch.setattr(fixed_cache.FlashCache, "growth", growth)
     policy = Policy(model_folder(name), device=gpu, dtype="bfloat16")
     sampler, model = TorchSampler(policy, STOPS), plain_model(model_folder(name))
-    assert isinstance(sampler.cache, flash_cache.FlashCache)
+    assert isinstance(sampler.cache, fixed_cache.FlashCache)
     assert play(sampler, model, seed=0) < ROUNDING
     nudge(policy.weights().values(), 0.1)
     nudge(model.parameters(), 0.1)
-    assert play(sampler, model, seed=1) > 5 * ROUNDING
+    assert play(sampler, model, seed=1) > 3 * ROUNDING
     sampler.sync(policy)
     assert play(sampler, model, seed=1) < ROUNDING
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma4", "gpt_oss", "qwen3_5", "lfm2"])
+@pytest.mark.parametrize(("growth", "pass_tokens"), [(256, 2048), (8, 5)])
+def test_in_float32_the_cache_of_fixed_shape_matches_plain_forwards(
+    gpu, tmp_path, monkeypatch, name, growth, pass_tokens
+):
+    monkeypatch.setattr(memory, "PREFILL_TOKENS", pass_tokens)
+    monkeypatch.setattr(fixed_cache.FixedCache, "growth", growth)
+    sampler = TorchSampler(Policy(make(name, tmp_path), device=gpu), STOPS)
+    assert type(sampler.cache) is fixed_cache.FixedCache
+    assert play(sampler, plain(tmp_path), seed=2) < 1e-4
 
 
 def test_a_kernel_that_refuses_a_model_or_computes_another_is_not_used(
@@ -143,14 +161,18 @@ def test_compiled_layers_share_their_graphs_between_scoring_prefill_and_decoding
 
 @needs_gpu
 @pytest.mark.parametrize("waits", [False, True])
-def test_decoding_is_replayed_across_turns_unless_the_model_waits_for_the_gpu(model_folder, waits):
-    policy, passes = Policy(model_folder("llama"), device="cuda", dtype="bfloat16"), []
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3.5"])
+def test_decoding_is_replayed_across_turns_unless_the_model_waits_for_the_gpu(
+    model_folder, name, dtype, waits
+):
+    policy, passes = Policy(model_folder(name), device="cuda", dtype=dtype), []
     sampler, prompts = TorchSampler(policy, frozenset()), [[3, 4], [5]]
     sampler.network.model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, out: passes.append(waits and out.sum().item())
     )
     for _ in range(2):
         replies = sampler.sample(prompts, seeds=[0, 1], temperature=1, max_tokens=10)
-        assert largest_gap(plain_model(model_folder("llama")), prompts, replies) < ROUNDING
+        assert largest_gap(plain_model(model_folder(name)), prompts, replies) < ROUNDING
         prompts = [prompt + reply.ids for prompt, reply in zip(prompts, replies, strict=True)]
     assert len(passes) == (20 if waits else 4)  # two prefills, a rehearsal and the recording

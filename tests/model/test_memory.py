@@ -28,7 +28,7 @@ import common.model.policy
 import cope
 from benchmarks.random_model import SHAPES
 from common import Sample
-from common.model import Policy, flash_cache, kv, memory, network, probe, torch_sampler, tree
+from common.model import Policy, masked, memory, network, probe, torch_sampler
 from common.model.torch_sampler import TorchSampler
 from common.run import parse_args
 
@@ -96,10 +96,8 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(common.model.policy, "fingerprint", lambda model: "")
     monkeypatch.setattr(probe, "has_flash", lambda _, dtype: dtype == torch.bfloat16)
     monkeypatch.setattr(network.Network, "autocast", autocast)
-    for module in (tree, kv):
-        kernels = SimpleNamespace(scaled_dot_product_attention=efficient_attention)
-        monkeypatch.setattr(module, "F", kernels)
-    monkeypatch.setattr(flash_cache, "recorded", lambda step: step)
+    kernels = SimpleNamespace(scaled_dot_product_attention=efficient_attention)
+    monkeypatch.setattr(masked, "F", kernels)
     monkeypatch.setattr(torch_sampler, "draw", draw)
     return lambda args: Policy.from_args(args.model, replace(args, device="meta", compile=False))
 

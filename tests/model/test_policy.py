@@ -50,11 +50,6 @@ def test_samples_do_not_affect_one_another(model_folder, name, seed):
     assert relative_error(take_gradient(policy.model), take_gradient(model)) < 1e-5
 
 
-def test_only_models_that_need_it_take_the_plain_path(model_folder):
-    names = ["llama", "qwen2", "qwen3", "qwen3.5", "gemma2", "mistral"]
-    assert [name for name in names if Policy(model_folder(name)).prefix_tree] == names[:3]
-
-
 @pytest.mark.parametrize("seed", range(10))
 def test_micro_batches_keep_every_sample_whole_and_within_the_limit(model_folder, seed):
     samples = random_samples(seed, count=30, longest=10)

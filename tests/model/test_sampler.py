@@ -43,8 +43,9 @@ def test_logprobs_match_plain_forwards_as_prompts_grow_repeat_and_rewind(
         prompts = rng.choices(grown + rewound, k=10)
 
 
-def test_no_token_is_computed_twice(model_folder):
-    sampler, widths = TorchSampler(Policy(model_folder("llama")), frozenset()), []
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3.5"])
+def test_no_token_is_computed_twice(model_folder, name):
+    sampler, widths = TorchSampler(Policy(model_folder(name)), frozenset()), []
     embedding = sampler.network.model.get_input_embeddings()
     embedding.register_forward_hook(lambda module, inputs, _: widths.append(inputs[0].numel()))
     opening = list(range(3, 53))
