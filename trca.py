@@ -529,49 +529,73 @@ def evaluate(agent: Agent, envs: Environments, args: Args) -> tuple[dict[str, An
 
 # The logits of all N tokens, [N, V], would dominate memory. So the loss is backpropagated to the
 # hidden states one chunk at a time, and the backbone then gets a single backward pass.
-CHUNK = 512
 TokenLoss = Callable[[Tensor, Tensor, Columns], tuple[Tensor, Columns]]
 
 
-@torch.compile(fullgraph=True, dynamic=True)
-def score_tokens(output: Output, token: Columns) -> tuple[Tensor, Tensor]:
-    """Log-prob and entropy, [n] each. torch.compile fuses the softmax, forward and backward."""
-    logits = output.logits() / token["temperature"][:, None]  # hidden [n, d] @ head.T [d, V]
-    all_logp = logits - logits.logsumexp(dim=-1, keepdim=True)
-    is_target = torch.arange(logits.size(1), device=logits.device) == token["id"][:, None]
-    return (all_logp * is_target).sum(dim=-1), -(all_logp.exp() * all_logp).sum(dim=-1)
+def log_softmax(logits: Tensor, softcap: float | None, token: Columns) -> tuple[Tensor, ...]:
+    """Return the log-probs of the vocabulary [n, V], that of each token [n], and the entropy [n].
+
+    Written this way, it compiles to two passes over the logits, and stores no float32 copy.
+    """
+    torch._dynamo.mark_static(logits, 1)  # A known V lets the kernels load whole vectors.
+    z = softcap * torch.tanh(logits.float() / softcap) if softcap else logits.float()  # Gemma's
+    z = (z - z.amax(dim=-1, keepdim=True)) * (1 / token["temperature"][:, None])
+    total = z.exp().sum(dim=-1)
+    all_logp = z - total.log()[:, None]
+    entropy = total.log() - (z.exp() * z).sum(dim=-1) / total
+    return all_logp, all_logp.gather(1, token["id"][:, None])[:, 0], entropy
 
 
 @torch.compile(fullgraph=True, dynamic=True)
-def chunk_loss(loss_fn: TokenLoss, output: Output, token: Columns) -> tuple[Tensor, Tensor, Any]:
-    logp, entropy = score_tokens(output, token)
-    loss, terms = loss_fn(logp, entropy, token)
-    return loss, logp.detach(), {name: t.detach() for name, t in ({"loss": loss} | terms).items()}
+def chunk_logprobs(logits: Tensor, softcap: float | None, token: Columns) -> Tensor:
+    return log_softmax(logits, softcap, token)[1]
 
 
-def chunks(output: Output, token: Columns) -> Iterator[tuple[Output, Columns]]:
-    """Split the N tokens, and cut their hidden states off from the backbone's graph."""
-    for i, hidden in enumerate(output.hidden.detach().split(CHUNK)):
-        columns = {name: column.split(CHUNK)[i].clone() for name, column in token.items()}
-        yield output._replace(hidden=hidden.clone().requires_grad_()), columns
+@torch.compile(fullgraph=True, dynamic=True)
+def chunk_gradient(
+    loss_fn: TokenLoss, logits: Tensor, softcap: float | None, token: Columns
+) -> tuple[Tensor, Tensor, Columns]:
+    """Return dL / d logits [n, V], the log-probs [n] and the terms."""
+    all_logp, logp, entropy = log_softmax(logits, softcap, token)
+    # Autograd differentiates the loss by its two inputs, which are only [n] each.
+    differentiate = torch.func.grad_and_value(loss_fn, argnums=(0, 1), has_aux=True)
+    slopes, (loss, terms) = differentiate(logp, entropy, token)
+    by_logp, by_entropy = ((slope / token["temperature"])[:, None] for slope in slopes)
+    # The rest is by hand: d logp / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
+    onehot = torch.arange(logits.size(1), device=logits.device) == token["id"][:, None]
+    by_p = by_logp + by_entropy * (all_logp + entropy[:, None])
+    grad = by_logp * onehot - by_p * all_logp.exp()
+    if softcap:
+        grad *= 1 - torch.tanh(logits.float() / softcap) ** 2
+    return grad.to(logits.dtype), logp, {"loss": loss} | terms
+
+
+def chunks(output: Output, token: Columns) -> Iterator[tuple[Tensor, Columns]]:
+    """Split the N hidden states and their columns. Copies, unlike views, need no recompiling."""
+    size = output.chunk_tokens()
+    for i, hidden in enumerate(output.hidden.detach().split(size)):
+        yield hidden, {name: column.split(size)[i].clone() for name, column in token.items()}
 
 
 def fused_backward(loss_fn: TokenLoss, output: Output, token: Columns) -> tuple[Tensor, Any]:
     """loss_fn(...).backward(), chunk by chunk. Return the log-probs [N] and the summed terms."""
-    logps, hidden_grads, totals = list[Tensor](), list[Any](), Counter[str]()
-    for chunk, columns in chunks(output, token):
-        loss, logp, terms = chunk_loss(loss_fn, chunk, columns)
-        loss.backward()  # reaches the head and chunk.hidden, and frees the logits
+    head = output.head.detach().to(output.hidden.dtype)
+    logps, hidden_grads, totals = list[Tensor](), list[Tensor](), Counter[str]()
+    for hidden, columns in chunks(output, token):
+        grad, logp, terms = chunk_gradient(loss_fn, hidden @ head.T, output.softcap, columns)
+        hidden_grads.append(grad @ head)
+        output.add_head_gradient(grad.T, hidden)
         logps.append(logp)
-        hidden_grads.append(chunk.hidden.grad)
         totals.update(terms)
+        del grad  # or it would stay beside the next chunk's logits
+    del head
     output.hidden.backward(torch.cat(hidden_grads))
     return torch.cat(logps), {name: float(total) for name, total in totals.items()}
 
 
-@torch.no_grad()
 def logprobs(output: Output, token: Columns) -> Tensor:
-    return torch.cat([score_tokens(chunk, columns)[0] for chunk, columns in chunks(output, token)])
+    head, each = output.head.detach().to(output.hidden.dtype), chunks(output, token)
+    return torch.cat([chunk_logprobs(h @ head.T, output.softcap, columns) for h, columns in each])
 
 
 def token_columns(targets: list[Target], temperature: float, device: Any) -> Columns:

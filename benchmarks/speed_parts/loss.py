@@ -2,7 +2,6 @@
 
 from functools import partial
 from importlib.util import find_spec
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -63,11 +62,6 @@ def eager(args: cope.Args) -> Work:
     return work
 
 
-def fused_whole(args: cope.Args) -> Work:
-    """With a single chunk: what the chunks' smaller memory costs in time."""
-    return patch.object(cope, "CHUNK", TOKENS)(fused(args))
-
-
 def liger(args: cope.Args) -> Work:
     """Liger's fused linear cross-entropy with entropy, feeding our `token_loss`."""
     from liger_kernel.ops import fused_linear_scaled_cross_entropy as ops
@@ -88,5 +82,5 @@ def liger(args: cope.Args) -> Work:
 
 
 def contenders(args: cope.Args) -> dict[str, Contender]:
-    chosen = [matmuls, fused, fused_whole, eager, *[liger] * bool(find_spec("liger_kernel"))]
+    chosen = [matmuls, fused, eager, *[liger] * bool(find_spec("liger_kernel"))]
     return {contender.__name__: partial(contender, args) for contender in chosen}

@@ -18,7 +18,8 @@ from ..records import Sample
 from .architecture import positions
 from .flash import has_flash
 from .kv import PlainCache, PrefixCache
-from .network import Network, Output
+from .network import Network
+from .output import Output
 from .recurrent import adapt_mixers
 from .tree import ATTENTION
 

@@ -1,4 +1,4 @@
-"""Recurrent layers on the prefix tree and between turns: Qwen3.5's delta rule and LFM2's convolution.
+"""Run the recurrent layers of Qwen3.5 and LFM2 on the prefix tree, and between turns.
 
 Only two operations of such a layer look at earlier tokens: a short causal convolution, and the
 gated delta rule. `OnTree` and `OneStep` compute those. All else is done once for each token.
@@ -89,7 +89,7 @@ class OnTree:
     def schedule(self) -> tuple[list[Call], Tensor, Tensor, Tensor]:
         """Cut the tree into unbranched segments, and batch them so that parents come first.
 
-        Also return the token in each padded place, whether it is no padding, and each token's place.
+        Also return each padded place's token, whether that is real, and each token's place.
         """
         size = len(self.parents)
         jumps = np.flatnonzero(self.parents != np.arange(size) - 1)

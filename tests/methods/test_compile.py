@@ -40,7 +40,7 @@ def test_the_compiled_loss_is_the_eager_one(script, device, model_folder, name):
 def test_kernels_are_whole_graphs_and_fifty_shapes_recompile_them_at_most_twice(
     script, model_folder, monkeypatch
 ):
-    monkeypatch.setattr(script.module, "CHUNK", 32)  # so that a last chunk has every length
+    monkeypatch.setattr("common.model.output.LOSS_TOKENS", 32)  # A last chunk has every length.
     policy, counter = Policy(model_folder("llama")), CompileCounterWithBackend("aot_eager")
     torch.compiler.set_stance("default", force_backend=counter)
     graphs = []

@@ -108,7 +108,7 @@ def compare_with_paper(folder, chat, args=ARGS, **options):
 def test_loss_and_gradient_are_those_of_plain_forwards(
     model_folder, chat, monkeypatch, name, prefix_tree
 ):
-    monkeypatch.setattr(cope, "CHUNK", 50)
+    monkeypatch.setattr("common.model.output.LOSS_TOKENS", 50)
     assert max(compare_with_paper(model_folder(name), chat, prefix_tree=prefix_tree)) < 1e-5
 
 
@@ -140,7 +140,7 @@ def test_bfloat16_is_close_to_plain_float32(model_folder, chat):
 
 
 def test_no_operation_holds_more_than_a_chunk_of_logits(model_folder, chat, monkeypatch):
-    monkeypatch.setattr(cope, "CHUNK", 16)
+    monkeypatch.setattr("common.model.output.LOSS_TOKENS", 16)
     policy = Policy(model_folder("llama"))
     targets = targets_of(make_groups(chat), chat, ARGS)
     with torch.profiler.profile(record_shapes=True) as profile:

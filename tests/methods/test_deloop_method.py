@@ -145,7 +145,7 @@ def plain_loss(model, reference, pairs, loss, beta):
 def test_loss_and_gradient_are_plain_autograds(
     model_folder, monkeypatch, loss, name, micro_batch_tokens
 ):
-    monkeypatch.setattr(deloop, "CHUNK", 7)  # so that chunks end inside replies
+    monkeypatch.setattr("common.model.output.LOSS_TOKENS", 7)  # so that chunks end inside replies
     policy, pairs = Policy(model_folder(name)), random_pairs()
     reference, model = policy.reference(), plain_model(model_folder(name))
     # Towards every reply, so that KTO's z is above its floor.

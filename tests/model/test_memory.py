@@ -190,6 +190,37 @@ def test_the_auto_plan_fits_a_gpu_that_is_limited_to_the_card(script, monkeypatc
     assert torch.cuda.max_memory_allocated() < memory.USABLE * args.memory_gb * 1e9
 
 
+DELTA_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}  # of 128, as published
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen3_5_text", DELTA_HEADS),
+        ("lfm2", {"layer_types": ["conv"] * 3 + ["full_attention"]}),
+        ("gemma2", {"head_dim": 16}),
+    ],
+)
+def test_the_plan_covers_recurrent_states_and_stored_scores(monkeypatch, kind, options):
+    shape = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4}
+    shape |= {"vocab_size": 1000, "num_attention_heads": 4, "num_key_value_heads": 2}
+    monkeypatch.setitem(SHAPES, kind, AutoConfig.for_model(kind, **shape | options))
+    monkeypatch.setattr(common.model.policy, "load_model", random_model)
+    policy = Policy(kind)
+    sampler, sizes = TorchSampler(policy, frozenset()), policy.plan.sizes
+    held = [*policy.model.parameters(), *sampler.network.model.parameters(), sampler.head]
+    assert policy.prefix_tree
+    with Meter("cpu", held) as meter:
+        policy(episodes(1024, 1024)).hidden.sum().backward()
+    assert 0.4 < meter.peak / sizes.update(1024, False) < 1
+    for rows, length in ((128, 32), (2, 1024)):
+        sampler.release()
+        with Meter("cpu", held) as meter:
+            prompts = [[row % 2] * (length - 2) for row in range(rows)]
+            sampler.sample(prompts, seeds=range(rows), temperature=1, max_tokens=2)
+        assert 0.15 < meter.peak / sizes.sampling(rows, length) < 1
+
+
 @pytest.mark.parametrize("prefix_tree", [True, False])
 def test_the_sampler_stays_within_its_budget_where_one_batch_would_not(model_folder, prefix_tree):
     policy = Policy(model_folder("llama"), prefix_tree=prefix_tree)

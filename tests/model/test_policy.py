@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from helpers import (
@@ -47,6 +49,20 @@ def test_samples_do_not_affect_one_another(model_folder, name, seed):
     assert relative_error(actual.detach(), expected.detach()) < 1e-5
     actual.sum().backward()
     expected.sum().backward()
+    assert relative_error(take_gradient(policy.model), take_gradient(model)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_recurrence_is_exact_on_branches_longer_than_its_chunks(model_folder, seed):
+    rng, rows = random.Random(seed), [[]]
+    for length in rng.sample([1, 2, 63, 64, 65, 130, 200], 7):
+        stem = rng.choice(rows)
+        rows.append(stem[: rng.randint(0, len(stem))] + rng.choices(range(3, 300), k=length + 2))
+    samples = [Sample(prompt_ids=row[:-2], ids=row[-2:]) for row in rows[1:]]
+    policy, model = Policy(model_folder("qwen3.5")), plain_model(model_folder("qwen3.5"))
+    assert policy.prefix_tree
+    scores(policy, samples).sum().backward()
+    sum(plain_logprobs(model, sample)[1].sum() for sample in samples).backward()
     assert relative_error(take_gradient(policy.model), take_gradient(model)) < 1e-5
 
 

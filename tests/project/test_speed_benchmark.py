@@ -59,7 +59,7 @@ def test_every_contender_for_the_loss_finds_the_same_gradient(args, device, monk
     monkeypatch.setattr(loss, "VOCABULARY", 512)
     args, inputs, made = replace(args, device=device, entropy_coef=0.5), loss.inputs, []
     monkeypatch.setattr(loss, "inputs", lambda args: made.append(inputs(args)) or made[-1])
-    for contender in (loss.eager, loss.fused, loss.fused_whole, loss.liger):
+    for contender in (loss.eager, loss.fused, loss.liger):
         contender(args)()
     for output, _ in made[1:]:
         assert relative_error(output.hidden.grad, made[0][0].hidden.grad) < 1e-3
