@@ -28,6 +28,7 @@ import cope
 import deloop
 import roft
 from benchmarks.speed_parts import loss, mining
+from benchmarks.speed_parts.families import families
 from benchmarks.speed_parts.measure import Contender, Figures, alternate, measure
 from benchmarks.speed_parts.our_step import Groups, count_work, matmul_floor, our_step
 from benchmarks.speed_parts.scaling import scaling
@@ -37,7 +38,7 @@ from common.model.loading import use_compiler
 from common.model.memory import keep_freed_memory
 from common.run.provenance import provenance
 
-Part = Literal["loss", "scaling", "step", "dpo", "sft", "mining"]
+Part = Literal["loss", "scaling", "families", "step", "dpo", "sft", "mining"]
 Results = tuple[dict[str, Figures], Figures]  # each contender's figures, and the ratios
 
 
@@ -138,7 +139,6 @@ def loss_part(args: cope.Args, rounds: int) -> Results:
             )
     ratios = {
         "loss": figures["matmuls"]["seconds"] / fused["seconds"],
-        "loss_one_chunk": figures["matmuls"]["seconds"] / figures["fused_whole"]["seconds"],
         "loss_eager": eager["seconds"] / fused["seconds"],
         "loss_memory": fused["extra_gb"] / eager["extra_gb"],
     }
@@ -154,6 +154,17 @@ def scaling_part(args: cope.Args, rounds: int) -> Results:
         growth = {key: value / figures["small"][key] for key, value in figures[name].items()}
         ratios[f"{name}_time"] = growth["seconds"] / growth["flop"]
         ratios[f"{name}_memory"] = growth["extra_gb"] / growth["tokens"]
+    return figures, ratios
+
+
+def families_part(args: cope.Args, rounds: int) -> Results:
+    figures, ratios = families(args, rounds), {}
+    for own in figures.values():
+        own["update_seconds"] = own["seconds"] - own["rollout_seconds"]
+    for name in list(figures)[1:]:
+        for phase in ("update", "rollout"):
+            key = f"{phase}_seconds"
+            ratios[f"{name}_{phase}"] = figures[name][key] / figures["full"][key]
     return figures, ratios
 
 
@@ -184,7 +195,7 @@ def main(
         json_file: where to write the ratios and all figures, after each part
         parts: which measurements to make
         rounds: turns that each contender takes
-        model: of the step, dpo, sft and scaling parts
+        model: of the step, dpo, sft and scaling parts; families takes its tokenizer
         device: cuda if there is one, else cpu
         dtype: of both sides: bfloat16 where the hardware has it
         micro_batch_tokens: ours: 1,700 on a CPU, but 1,280 for dpo, and 16,384 on a GPU
@@ -238,6 +249,7 @@ def main(
         "mining": mining_part,
         "loss": loss_part,
         "scaling": scaling_part,
+        "families": families_part,
     }
     for part in parts:
         torch.compiler.reset()  # each part gets the graphs that a run of its own would

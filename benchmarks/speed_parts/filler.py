@@ -11,10 +11,10 @@ WORDS = (
 
 
 class Filler:
-    """With SmolLM2's template, the opening has 150 tokens and each later page 75."""
+    """With SmolLM2's template, the opening has by default 150 tokens and each later page 75."""
 
-    def __init__(self, turns: int) -> None:
-        self.turns = turns
+    def __init__(self, turns: int, opening: int = 120, later: int = 64) -> None:
+        self.turns, self.opening, self.later = turns, opening, later  # the pages' words
 
     def tasks(self, split: str) -> list[str]:
         return [f"{split}-{i}" for i in range(1000)]
@@ -24,7 +24,7 @@ class Filler:
 
     def reset(self, task: str, *, seed: int) -> dict[str, Any]:
         self.rng, self.left = random.Random(task), self.turns
-        return {"messages": self.page(120)}
+        return {"messages": self.page(self.opening)}
 
     def parse(self, text: str) -> dict[str, Any]:
         return {"key": text, "span": (max(len(text) - 24, 0), len(text))}  # about six tokens
@@ -32,4 +32,4 @@ class Filler:
     def step(self, action: dict[str, Any]) -> dict[str, Any]:
         self.rng, self.left = random.Random(f"{self.rng.random()}{action['key']}"), self.left - 1
         won = not self.left and self.rng.random() < 0.5
-        return {"messages": self.page(64), "done": not self.left, "reward": float(won)}
+        return {"messages": self.page(self.later), "done": not self.left, "reward": float(won)}

@@ -25,7 +25,8 @@ Args = cope.Args | deloop.Args | roft.Args
 
 def play(agent: Agent, args: cope.Args) -> Groups:
     env = f"{Path(__file__).with_name('filler.py')}:Filler"
-    with Environments(env, env_args=json.dumps({"turns": args.max_turns})) as envs:
+    pages = json.loads(args.env_args or "{}")
+    with Environments(env, env_args=json.dumps(pages | {"turns": args.max_turns})) as envs:
         planned = [
             Episode(task=task, seed=seed, extra={"member": member})
             for seed, task in enumerate(envs.tasks("train")[: args.tasks_per_update])
