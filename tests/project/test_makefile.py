@@ -14,7 +14,10 @@ PYTHON = """#!{python}
 import shutil, sys, types
 from pathlib import Path
 
-sys.version_info, sys.modules["pip"] = (3, {minor}, 0), types.ModuleType("pip")
+here = Path(__file__).parent
+has = {{name: not (here / f"no-{{name}}").exists() for name in ("pip", "ensurepip")}}
+sys.modules.update({{name: types.ModuleType(name) if has[name] else None for name in has}})
+sys.version_info = (3, {minor}, 0)
 match sys.argv[1:]:
     case ["-c", code]:
         exec(code)
@@ -24,6 +27,13 @@ match sys.argv[1:]:
         Path(folder, "bin").mkdir(parents=True, exist_ok=True)
         if not Path(folder, "bin", "python").exists():
             shutil.copy(__file__, Path(folder, "bin", "python"))
+        if "--without-pip" in options or not has["ensurepip"]:
+            Path(folder, "bin", "no-pip").touch()
+            sys.exit(None if "--without-pip" in options else "ensurepip is not available")
+    case ["-m", "pip", *_] if not has["pip"]:
+        sys.exit("No module named pip")
+    case ["-m", "pip", "--python", python, "install", *_, "pip"]:
+        Path(python).with_name("no-pip").unlink()
     case ["-m", "pip", *_]:
         sys.exit(None if {minor} in (11, 12) else "No matching distribution found")
     case ["cope.py", *_]:
@@ -74,3 +84,16 @@ def test_a_venv_that_works_is_kept(make, tmp_path, more):
     (tmp_path / ".venv" / "mine").touch()
     assert "trained with 3.12" in make("run", *more)
     assert (tmp_path / ".venv" / "mine").exists()
+
+
+def test_without_ensurepip_the_machines_pip_is_used(make, tmp_path):
+    (tmp_path / "no-ensurepip").touch()
+    assert "trained with 3.12" in make("run", "PYTHON=python3.12")
+
+
+def test_without_pip_too_the_missing_package_is_named(make, tmp_path):
+    (tmp_path / "no-ensurepip").touch()
+    (tmp_path / "no-pip").touch()
+    assert "apt install python3.12-venv" in make("run", "PYTHON=python3.12")
+    (tmp_path / "no-ensurepip").unlink()
+    assert "trained with 3.12" in make("run", "PYTHON=python3.12")
