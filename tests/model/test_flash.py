@@ -1,12 +1,12 @@
 """What only a GPU runs: FlashAttention and CUDA graphs. A CPU puts a plain kernel in its place."""
 
 import random
-from itertools import pairwise
 
 import pytest
 import torch
 from families import make, plain
 from helpers import VOCABULARY, largest_gap, nudge, plain_model, random_samples, relative_error
+from simcuda.cuda_only import plain_flash
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import common.model.policy
@@ -18,29 +18,6 @@ from common.model.tree import merge, tree_attention
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 STOPS = frozenset(range(0, VOCABULARY, 6))  # so that replies end at many different lengths
 ROUNDING = 0.15  # of a log-prob in bfloat16
-
-
-def plain_flash(query, key, value, starts, longest, scoring, used=None):
-    """One sequence at a time, insisting on all that the kernel takes on trust."""
-    assert {x.dtype for x in (query, key, value)} == {torch.bfloat16}
-    assert {x.dtype for x in (*starts, used) if x is not None} == {torch.int32}
-    assert starts[0][-1] == len(query) and starts[1][-1] <= len(key)
-    assert used is None or len(used) == len(starts[0]) - 1
-    parts, spans = [], zip(*(pairwise(x.tolist()) for x in starts), strict=True)
-    for i, ((first, last), (start, stop)) in enumerate(spans):
-        n, m = last - first, stop - start if used is None else int(used[i])
-        assert n <= longest[0] and n <= m <= min(longest[1], stop - start)
-        assert n == 1 or longest[0] > 1
-        k, v = (
-            x[start : start + m].float().repeat_interleave(query.size(1) // x.size(1), 1)
-            for x in (key, value)
-        )
-        scores = torch.einsum("nhd,mhd->hnm", query[first:last].float(), k) * scoring.scale
-        hidden = torch.ones(n, m, dtype=torch.bool, device=query.device).triu(m - n + 1)
-        hidden |= torch.ones_like(hidden).tril(m - n - (scoring.window or m))
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        parts.append(torch.einsum("hnm,mhd->nhd", weights, v))
-    return torch.cat(parts).bfloat16()
 
 
 @pytest.fixture
