@@ -38,7 +38,6 @@ def load_agent(
         return Agent(policy, chat, TorchSampler(policy, chat.stop_ids))
     policy = Policy.from_args(name, args)
     print(f"Memory: {policy.plan.describe(args.micro_batch_tokens, args.max_context)}")
-    copy = policy.reference() if reference else None  # before vLLM takes the free memory
     # With no environment nothing is sampled, and a sampler would hold a copy of the weights.
     sampler: Any = load_sampler(policy, chat.stop_ids, args) if envs else None
-    return Agent(policy, chat, sampler, copy)
+    return Agent(policy, chat, sampler, policy.reference() if reference else None)

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -10,24 +11,36 @@ from typing import Any
 
 import tyro
 
+from ..errors import UserError
 from ..files import run_source
 from ..model import ranks
 from ..model.hardware import pick_device, pick_dtype, pick_sampler
+from ..model.vllm_memory import why_no_room
 from ..redaction import public_settings
-from ..settings import RESUMABLE, A, check_numbers
+from ..settings import RESUMABLE, A, RunArgs, SamplerName, check_numbers
 from .help import print_help
 from .presets import Presets, merged_env_args, paper_args, preset_defaults
 from .resuming import resumed_args, start_of
 
 
+def sampler_that_fits(args: RunArgs) -> SamplerName:
+    sampler, obstacle = pick_sampler(args.sampler, args.device, args.temperature), None
+    if sampler == "vllm" and args.device != "cpu" and args.model != "tiny":
+        with suppress(UserError):  # A model that cannot load is reported after the other checks.
+            obstacle = why_no_room(args)
+    if obstacle and args.sampler == "vllm":
+        raise UserError(f"--sampler vllm: {obstacle}. Use --sampler torch.")
+    if obstacle:
+        print(f"Sampling with torch, because {obstacle}.")
+    return "torch" if obstacle else sampler
+
+
 def on_this_machine(args: A) -> A:
     """Replace each "auto". Under torchrun, also join the other ranks and share one --out."""
     device = pick_device(args.device)
-    sampler = pick_sampler(args.sampler, device, args.temperature)
     dtype = pick_dtype(args.dtype, device)
-    return replace(
-        args, device=device, dtype=dtype, sampler=sampler, out=ranks.gather([args.out])[0]
-    )
+    args = replace(args, device=device, dtype=dtype, out=ranks.gather([args.out])[0])
+    return replace(args, sampler=sampler_that_fits(args))
 
 
 def parse_args(

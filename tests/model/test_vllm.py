@@ -14,6 +14,7 @@ from scripts import ANY_BATCH, SCRIPTS
 from common import Sample
 from common.model import Policy
 from common.model.vllm_sampler import VllmSampler
+from common.run import RunArgs
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 
@@ -33,7 +34,9 @@ def pair(request, model_folder):
     STARTED.append(request.param)
     name, lora_rank = MODELS[request.param]
     policy = Policy(model_folder(name, **WIDE), device=DEVICE, lora_rank=lora_rank)
-    sampler = VllmSampler(policy, STOPS, max_context=512)
+    sampler = VllmSampler(
+        policy, STOPS, RunArgs(max_context=512, dtype="float32", lora_rank=lora_rank)
+    )
     yield policy, sampler
     sampler.release()
 
@@ -60,6 +63,8 @@ def update(script, policy, sampler):
     ]
     script.backward(samples, policy, None)
     policy.step(torch.optim.Adam(policy.weights().values(), 0.01), max_norm=1)
+    assert sampler.asleep
+    sample(sampler)
 
 
 def test_log_probs_match_the_trainers_after_an_update_and_a_sync(script, pair):
