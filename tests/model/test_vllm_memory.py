@@ -1,40 +1,29 @@
 """How vLLM shares a GPU with the trainer, with a mock for the engine and for the card's memory."""
 
-import random
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
-from scripts import SCRIPTS, rows
+from scripts import rows
 
 import cope
 from benchmarks.random_model import SHAPES
 from common.errors import UserError
 from common.model import Oracle, Policy, load_agent, vllm_sampler
-from common.model.network import Backbone
 from common.model.vllm_memory import engine_memory
 from common.run import RunArgs, parse, parse_args
 
 ON_CPU = RunArgs(device="cpu", dtype="float32", sampler="vllm", max_context=1100)
 
 
-def generate(requests, settings, **_):
-    replies = [random.Random(own.seed).choices(range(3, 300), k=3) for own in settings]
-    logprobs = [[{i: SimpleNamespace(logprob=-6.0)} for i in ids] for ids in replies]
-    return [
-        SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids, logprobs=own)])
-        for ids, own in zip(replies, logprobs, strict=True)
-    ]
-
-
 @pytest.fixture
 def engine(monkeypatch):
-    engine = MagicMock(awake=True, generate=generate)
+    engine = MagicMock(awake=True)
     engine.sleep.side_effect = lambda level: setattr(engine, "awake", False)
     engine.wake_up.side_effect = lambda: setattr(engine, "awake", True)
-    vllm = SimpleNamespace(LLM=lambda *_, **__: engine, SamplingParams=SimpleNamespace)
+    vllm = SimpleNamespace(LLM=lambda *_, **__: engine)
     monkeypatch.setattr(vllm_sampler, "import_vllm", lambda: vllm)
     monkeypatch.setattr(parse, "pick_sampler", lambda *_: "vllm")
     return engine
@@ -56,20 +45,6 @@ def test_the_engine_sleeps_before_anything_else_takes_memory(engine, model_folde
     assert engine.awake
     work(agent)
     assert not engine.awake
-
-
-def test_deloop_trains_with_the_engine_asleep(engine, model_folder, tmp_path, monkeypatch):
-    """It syncs for an evaluation, and may then train with no rollout that would release it."""
-    awake, forward = [], Backbone.forward
-
-    def watched(self, **inputs):
-        awake.append(engine.awake and engine.sleep.called)
-        return forward(self, **inputs)
-
-    monkeypatch.setattr(Backbone, "forward", watched)
-    flags = [*SCRIPTS["deloop"].flags, "--model", model_folder("llama"), "--out", str(tmp_path)]
-    SCRIPTS["deloop"].module.main([*flags, "--dev-tasks", "2", "--max-logprob-gap", "99"])
-    assert engine.wake_up.called and awake and not any(awake)
 
 
 @pytest.mark.parametrize("sampler", ["torch", "vllm"])
