@@ -72,6 +72,7 @@ def mm(left, right, out_dtype, *, out=None):
 KERNELS = {
     "_flash_attention_forward": flash_forward,
     "_flash_attention_backward": flash_backward,
+    "histc": lambda x, *args: torch.histc(x.float(), *args).to(x.dtype),  # MoE routing counts ints
     **dict.fromkeys(["mm.dtype", "mm.dtype_out"], mm),
     **dict.fromkeys(["addmm.dtype", "addmm.dtype_out"], addmm),
 }
