@@ -44,6 +44,8 @@ from functools import partial
 from statistics import fmean
 from typing import Any, Literal
 
+import common  # noqa: F401  Before torch, so that its idle threads sleep and do not spin.
+
 import numpy as np
 import torch
 from torch import Tensor

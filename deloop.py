@@ -48,6 +48,8 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+import common  # noqa: F401  Before torch, so that its idle threads sleep and do not spin.
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -45,6 +45,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any, Literal
 
+import common  # noqa: F401  Before torch, so that its idle threads sleep and do not spin.
+
 import torch
 from torch import Tensor
 from tqdm import tqdm

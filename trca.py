@@ -56,6 +56,8 @@ from pprint import pformat
 from statistics import fmean
 from typing import Any, Literal
 
+import common  # noqa: F401  Before torch, so that its idle threads sleep and do not spin.
+
 import numpy as np
 import torch
 from torch import Tensor

@@ -18,6 +18,9 @@ from typing import Annotated, Any, Literal, get_args
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import common  # noqa: F401  Before torch, as in the scripts.
+
+# isort: split
 import torch
 import transformers
 import tyro

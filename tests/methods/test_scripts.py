@@ -1,6 +1,9 @@
 """What holds for every script."""
 
 import ast
+import os
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -94,3 +97,19 @@ def test_an_update_and_an_evaluation_on_real_data(script, request, tmp_path, env
     assert metrics["errors"] == after["errors"] == 0 and metrics["grad_norm"] > 0
     assert sum(kind["n"] for kind in after["categories"].values()) == after["n"] == 4
     assert set(after["categories"]) <= set(kinds.split(","))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the report of GNU's OpenMP")
+def test_torch_starts_with_threads_that_hardly_spin(script):
+    env = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    source = Path(script.module.__file__).read_text()
+    imports = source[: source.index("\nimport torch\n")] + "\nimport torch"
+    done = subprocess.run(
+        [sys.executable, "-c", imports],
+        env=env | {"OMP_DISPLAY_ENV": "verbose"},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert "GOMP_SPINCOUNT = '1000'" in done.stderr
