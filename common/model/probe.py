@@ -34,8 +34,8 @@ SAMPLES = [
 ]
 
 
-def inspected_mask(*, mask_function: Any, local_size: int = 0, **_: Any) -> int | None:
-    """Return the mask's window in its place, and fail if it is anything but causal or a window."""
+def inspected_mask(*, mask_function: Any, local_size: int = 0, **_: Any) -> Tensor | None:
+    """Return a mask that holds its window, and fail if it is anything but causal or a window."""
     if mask_function is causal_mask_function:
         return None
     keys = torch.arange(4 * local_size + 1)
@@ -43,14 +43,14 @@ def inspected_mask(*, mask_function: Any, local_size: int = 0, **_: Any) -> int 
         expected = (query - local_size < keys) & (keys <= query)
         if not torch.equal(mask_function(0, 0, query, keys), expected):
             raise NotImplementedError("chunks, or a mask of its own")
-    return local_size
+    return torch.full((1, 1, 1, 1), local_size)
 
 
 def inspected(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, window: Any = None, **kw: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any = None, **kw: Any
 ) -> Any:
     """Stand in for attention, and fail if it is given more than a `Scoring` holds."""
-    if window != kw.pop("sliding_window", None):
+    if (None if mask is None else int(mask)) != kw.pop("sliding_window", None):
         raise NotImplementedError("a mask that the layer's arguments do not describe")
     given = [argument for name, argument in kw.items() if name not in HARMLESS]
     if any(torch.is_tensor(argument) or argument for argument in given):
