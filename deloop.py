@@ -1086,6 +1086,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpu --loss=sft": {"lr": 1e-5}, "gpu --loss=ipo": {"beta": 1.0},
     "none": REAL_LOGS,
     "--logs": REAL_LOGS | {"env": "none"},
+    "--logs --mine-only": {"device": "cpu"},  # It loads no model.
     "gpu none": {"max_context": Args.max_context},
     "gpu --logs": {"max_context": Args.max_context},
 }  # fmt: skip

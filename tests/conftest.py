@@ -20,6 +20,8 @@ os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or vLLM's float32 attention on a GP
 os.environ["no_proxy"] = os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+if not torch.cuda.is_available():  # or a card that torch cannot use would stop every run
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,24 +15,11 @@ from ..errors import UserError
 from ..files import run_source
 from ..model import ranks
 from ..model.hardware import pick_device, pick_dtype, pick_sampler
-from ..model.vllm_memory import why_no_room
 from ..redaction import public_settings
-from ..settings import RESUMABLE, A, RunArgs, SamplerName, check_numbers
+from ..settings import RESUMABLE, A, check_numbers
 from .help import print_help
 from .presets import Presets, merged_env_args, paper_args, preset_defaults
 from .resuming import resumed_args, start_of
-
-
-def sampler_that_fits(args: RunArgs) -> SamplerName:
-    sampler, obstacle = pick_sampler(args.sampler, args.device, args.temperature), None
-    if sampler == "vllm" and args.device != "cpu" and args.model != "tiny":
-        with suppress(UserError):  # A model that cannot load is reported after the other checks.
-            obstacle = why_no_room(args)
-    if obstacle and args.sampler == "vllm":
-        raise UserError(f"--sampler vllm: {obstacle}. Use --sampler torch.")
-    if obstacle:
-        print(f"Sampling with torch, because {obstacle}.")
-    return "torch" if obstacle else sampler
 
 
 def on_this_machine(args: A) -> A:
@@ -40,7 +27,7 @@ def on_this_machine(args: A) -> A:
     device = pick_device(args.device)
     dtype = pick_dtype(args.dtype, device)
     args = replace(args, device=device, dtype=dtype, out=ranks.gather([args.out])[0])
-    return replace(args, sampler=sampler_that_fits(args))
+    return replace(args, sampler=pick_sampler(args))
 
 
 def parse_args(
@@ -70,7 +57,9 @@ def parse_args(
     if args.start_from:
         args = replace(args, model=defaults["model"], warm_start=0)
     if flags != words:
-        print_help(on_this_machine(args), paper_args(args, presets))
+        with suppress(UserError):  # the help needs no device that works
+            args = on_this_machine(args)
+        print_help(args, paper_args(args, presets))
         raise SystemExit(0)
     script = Path(sys.modules[cls.__module__].__file__ or "run").stem
     new_folder = f"runs/{script}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"

@@ -15,6 +15,7 @@ from common import UserError
 from common.model import Policy, load_chat, memory, vllm_sampler
 from common.model.hardware import pick_sampler
 from common.model.torch_sampler import TorchSampler, draw
+from common.run import RunArgs
 
 STOPS = frozenset(range(0, VOCABULARY, 6))  # so that replies end at many different lengths
 
@@ -156,15 +157,20 @@ def pretend_installed(monkeypatch, version, device_type):
     monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
 
 
+def pick(sampler, device, temperature):
+    args = RunArgs(model="tiny", sampler=sampler, device=device, temperature=temperature)
+    return pick_sampler(args)
+
+
 @pytest.mark.parametrize("version", ["0.32.0", "0.32.0+cu130"])
 def test_auto_takes_vllm_on_a_gpu_only(monkeypatch, version):
     pretend_installed(monkeypatch, version, "cuda")
-    assert pick_sampler("auto", "cuda", 1.0) == "vllm"
+    assert pick("auto", "cuda", 1.0) == "vllm"
     assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
-    assert pick_sampler("torch", "cuda", 1.0) == "torch"
+    assert pick("torch", "cuda", 1.0) == "torch"
     pretend_installed(monkeypatch, version, "cpu")
-    assert pick_sampler("auto", "cpu", 1.0) == "torch"
-    assert pick_sampler("vllm", "cpu", 1.0) == "vllm"
+    assert pick("auto", "cpu", 1.0) == "torch"
+    assert pick("vllm", "cpu", 1.0) == "vllm"
 
 
 @pytest.mark.parametrize(
@@ -184,8 +190,8 @@ def test_what_stands_in_the_way_of_vllm_is_an_error_or_under_auto_a_notice(
 ):
     pretend_installed(monkeypatch, version, build)
     with pytest.raises(UserError, match=message):
-        pick_sampler("vllm", device, temperature)
-    assert pick_sampler("auto", device, temperature) == "torch"
+        pick("vllm", device, temperature)
+    assert pick("auto", device, temperature) == "torch"
     assert message in capsys.readouterr().out
 
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 from helpers import ROOT
 
+import deloop
 from common.errors import UserError
-from common.model import hardware
+from common.model import unused_card
 from common.model.hardware import pick_device
+from common.run import parse_args
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
 
@@ -97,7 +99,7 @@ def test_the_command_installs_the_pinned_torch_here_and_keeps_torchvision_in_ste
     machine, monkeypatch
 ):
     machine()
-    monkeypatch.setattr(hardware, "find_spec", lambda name: name == "torchvision")
+    monkeypatch.setattr(unused_card, "find_spec", lambda name: name == "torchvision")
     [pin] = [w for w in (ROOT / "requirements.txt").read_text().split() if w.startswith("torch==")]
     assert f"{sys.executable} -m pip install --force-reinstall {pin} torchvision --" in refusal()
 
@@ -139,3 +141,16 @@ def test_a_script_stops_before_any_work(script, machine, tmp_path, capsys):
         script.module.main([*script.flags, "--device", "auto", "--out", str(tmp_path / "run")])
     assert "cannot use this machine's Some Card" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_the_help_is_still_shown(script, machine, capsys):
+    machine()
+    with pytest.raises(SystemExit, match="0"):
+        script.module.main(["--help"])
+    assert "--device" in capsys.readouterr().out
+
+
+def test_mining_logs_needs_no_card(machine):
+    machine()
+    flags = ["--logs", "runs.jsonl", "--mine-only"]
+    assert parse_args(deloop.Args, deloop.PRESETS, flags).device == "cpu"

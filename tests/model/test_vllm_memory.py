@@ -25,7 +25,7 @@ def engine(monkeypatch):
     engine.wake_up.side_effect = lambda: setattr(engine, "awake", True)
     vllm = SimpleNamespace(LLM=lambda *_, **__: engine)
     monkeypatch.setattr(vllm_sampler, "import_vllm", lambda: vllm)
-    monkeypatch.setattr(parse, "pick_sampler", lambda *_: "vllm")
+    monkeypatch.setattr("common.model.hardware.why_not_vllm", lambda *_: None)
     return engine
 
 
