@@ -46,7 +46,7 @@ import math
 import re
 import runpy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import lru_cache, partial
@@ -553,7 +553,8 @@ def chunk_logprobs(logits: Tensor, softcap: float | None, token: Columns) -> Ten
     return log_softmax(logits, softcap, token)[1]
 
 
-@torch.compile(fullgraph=True, dynamic=True)
+# With tiles of rows, a GPU computes each row's factors once, and not for every logit.
+@torch.compile(fullgraph=True, dynamic=True, options={"triton.prefer_nd_tiling": True})
 def chunk_gradient(
     loss_fn: TokenLoss, logits: Tensor, softcap: float | None, token: Columns
 ) -> tuple[Tensor, Tensor, Columns]:
@@ -572,32 +573,35 @@ def chunk_gradient(
     return grad.to(logits.dtype), logp, {"loss": loss} | terms
 
 
-def chunks(output: Output, token: Columns) -> Iterator[tuple[Tensor, Columns]]:
-    """Split the N hidden states and their columns. Copies, unlike views, need no recompiling."""
-    size = output.chunk_tokens()
-    for i, hidden in enumerate(output.hidden.detach().split(size)):
-        yield hidden, {name: column.split(size)[i].clone() for name, column in token.items()}
+def chunk_of(token: Columns, rows: slice) -> Columns:
+    """Return copies, which unlike views need no recompiling."""
+    return {name: column[rows].clone() for name, column in token.items()}
 
 
 def fused_backward(loss_fn: TokenLoss, output: Output, token: Columns) -> tuple[Tensor, Any]:
     """loss_fn(...).backward(), chunk by chunk. Return the log-probs [N] and the summed terms."""
     head = output.head.detach().to(output.hidden.dtype)
-    logps, hidden_grads, totals = list[Tensor](), list[Tensor](), Counter[str]()
-    for hidden, columns in chunks(output, token):
-        grad, logp, terms = chunk_gradient(loss_fn, hidden @ head.T, output.softcap, columns)
+    logps, hidden_grads, totals = list[Tensor](), list[Tensor](), list[Tensor]()
+    for hidden, rows in output.chunks():
+        logits = hidden @ head.T
+        grad, logp, terms = chunk_gradient(loss_fn, logits, output.softcap, chunk_of(token, rows))
+        del logits
         hidden_grads.append(grad @ head)
         output.add_head_gradient(grad.T, hidden)
         logps.append(logp)
-        totals.update(terms)
+        totals.append(torch.stack([*terms.values()]))
         del grad  # or it would stay beside the next chunk's logits
     del head
     output.hidden.backward(torch.cat(hidden_grads))
-    return torch.cat(logps), {name: float(total) for name, total in totals.items()}
+    return torch.cat(logps), dict(zip(terms, torch.stack(totals).sum(dim=0).tolist(), strict=True))
 
 
+@torch.no_grad()
 def logprobs(output: Output, token: Columns) -> Tensor:
-    head, each = output.head.detach().to(output.hidden.dtype), chunks(output, token)
-    return torch.cat([chunk_logprobs(h @ head.T, output.softcap, columns) for h, columns in each])
+    head, logps = output.head.detach().to(output.hidden.dtype), []
+    for hidden, rows in output.chunks():
+        logps.append(chunk_logprobs(hidden @ head.T, output.softcap, chunk_of(token, rows)))
+    return torch.cat(logps)
 
 
 def token_columns(targets: list[Target], temperature: float, device: Any) -> Columns:

@@ -20,15 +20,17 @@ class Output(NamedTuple):
         logits = F.linear(self.hidden, self.head.to(self.hidden.dtype)).float()
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
 
-    def chunk_tokens(self) -> int:
-        """Return how many tokens' logits a loss should form at once.
+    def chunks(self) -> list[tuple[Tensor, slice]]:
+        """Split the hidden states, detached, into those whose logits a loss should form at once.
 
         Each chunk moves the head and its gradient, which takes a GPU longer than a small bfloat16
         product. Compiled, a loss holds no float32 copies, so a larger chunk fits the same room.
         """
         is_fast = self.hidden.is_cuda and self.hidden.dtype == torch.bfloat16
         is_compiled = torch._dynamo.eval_frame._stance.stance != "force_eager"
-        return 4 * LOSS_TOKENS if is_fast and is_compiled else LOSS_TOKENS
+        size = 4 * LOSS_TOKENS if is_fast and is_compiled else LOSS_TOKENS
+        parts = enumerate(self.hidden.detach().split(size))
+        return [(hidden, slice(i * size, (i + 1) * size)) for i, hidden in parts]
 
     def add_head_gradient(self, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to the head's float32 gradient, if the head is trained."""

@@ -19,11 +19,11 @@ def nothing_compiled():
     torch.compiler.reset()
 
 
-def eager_and_compiled(script, policy):
+def eager_and_compiled(script, policy, stances=("force_eager", "default")):
     """The metrics and the gradient of each."""
     reference, results = policy.reference(), []
     nudge(policy.weights().values())
-    for stance in ("force_eager", "default"):
+    for stance in stances:
         torch.compiler.set_stance(stance)
         metrics = script.backward(rows(7), policy, reference)
         results.append((metrics, take_gradient(policy.model)))
@@ -71,8 +71,12 @@ def test_compiled_layers_are_the_eager_ones_and_serve_all_lengths(
     monkeypatch.setattr(common.model.policy, "WORTH_COMPILING", 0)
     policy = Policy(model_folder("qwen3"), device=device, compile=True, **options)
     assert policy.compiled
-    eager, compiled = eager_and_compiled(script, policy)
-    assert relative_error(compiled[1], eager[1]) < (0.05 if options else 1e-5)
+    exact = Policy(model_folder("qwen3"), device=device, **options | {"dtype": "float32"})
+    exact.model.load_state_dict(policy.model.state_dict())  # LoRA's start is random
+    # Each rounds in its own way, so they are compared by their distance from float32.
+    [(_, expected)] = eager_and_compiled(script, exact, stances=["force_eager"])
+    [(_, eager), (_, compiled)] = eager_and_compiled(script, policy)
+    assert relative_error(compiled, expected) < 1e-5 + 1.5 * relative_error(eager, expected)
 
     reference, sampler = policy.reference(), TorchSampler(policy, frozenset())
     sampler.sample([[3] * 9], seeds=[0], temperature=1, max_tokens=2)
