@@ -30,18 +30,19 @@ from rich.table import Table
 import cope
 import deloop
 import roft
-from benchmarks.speed_parts import loss, mining
+from benchmarks.speed_parts import loss, mining, phases
 from benchmarks.speed_parts.families import families
 from benchmarks.speed_parts.measure import Contender, Figures, alternate, measure
 from benchmarks.speed_parts.our_step import Groups, count_work, matmul_floor, our_step
 from benchmarks.speed_parts.scaling import scaling
+from benchmarks.speed_parts.sharing import sharing
 from common import UserError, plain_errors
 from common.model.hardware import pick_device, pick_dtype
 from common.model.loading import use_compiler
 from common.model.memory import keep_freed_memory
 from common.run.provenance import provenance
 
-Part = Literal["loss", "scaling", "families", "step", "dpo", "sft", "mining"]
+Part = Literal["loss", "scaling", "families", "step", "dpo", "sft", "sharing", "phases", "mining"]
 Results = tuple[dict[str, Figures], Figures]  # each contender's figures, and the ratios
 
 
@@ -171,6 +172,22 @@ def families_part(args: cope.Args, rounds: int) -> Results:
     return figures, ratios
 
 
+def sharing_part(args: cope.Args, rounds: int) -> Results:
+    figures = sharing(args, rounds)
+    return figures, {"shared_step": figures["shared"]["seconds"] / figures["alone"]["seconds"]}
+
+
+def phases_part(args: cope.Args, rounds: int) -> Results:
+    """One round, as it takes minutes. A ratio is that of the phase whose time grew most."""
+    figures: dict[str, Figures] = {}
+    ratios = {}
+    for script in phases.SCRIPTS:
+        small, large = phases.phases(script, args.device)
+        figures |= {script.__name__: small, f"{script.__name__}_x10": large}
+        ratios[f"{script.__name__}_x10_time"] = max(large[key] / small[key] for key in small) / 10
+    return figures, ratios
+
+
 def show(figures: dict[str, Figures], ratios: Figures) -> None:
     columns = ["seconds", "fastest", "slowest", "rollout_seconds", "peak_gb", "extra_gb"]
     table = Table("", *(column.removesuffix("_seconds") for column in columns))
@@ -198,7 +215,7 @@ def main(
         json_file: where to write the ratios and all figures, after each part
         parts: which measurements to make
         rounds: turns that each contender takes
-        model: of the step, dpo, sft and scaling parts; families takes its tokenizer
+        model: of the step, dpo, sft, scaling and sharing parts; families takes its tokenizer
         device: cuda if there is one, else cpu
         dtype: of both sides: bfloat16 where the hardware has it
         micro_batch_tokens: ours: 1,700 on a CPU, but 1,280 for dpo, and 16,384 on a GPU
@@ -253,6 +270,8 @@ def main(
         "loss": loss_part,
         "scaling": scaling_part,
         "families": families_part,
+        "sharing": sharing_part,
+        "phases": phases_part,
     }
     for part in parts:
         torch.compiler.reset()  # each part gets the graphs that a run of its own would

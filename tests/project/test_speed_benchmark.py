@@ -1,6 +1,7 @@
 """That benchmarks/speed.py compares like with like. Nothing here depends on a time."""
 
 import math
+import types
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -11,7 +12,7 @@ import cope
 import deloop
 import roft
 from benchmarks import speed
-from benchmarks.speed_parts import loss, measure, mining
+from benchmarks.speed_parts import loss, measure, mining, phases
 from benchmarks.speed_parts.our_step import count_work, our_step
 
 needs_trl = pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
@@ -36,6 +37,16 @@ def test_contenders_take_turns_and_report_medians():
     medians = measure.alternate({name: contender(name) for name in "ab"}, 3, "cpu")
     assert order == list("ababab")
     assert [medians["a"][key] for key in ("seconds", "fastest", "slowest")] == [3, 2, 9]
+
+
+def test_a_phase_includes_the_phases_that_it_calls(monkeypatch):
+    monkeypatch.setattr(phases, "clock", lambda: len(ticks))
+    script, ticks = types.ModuleType("script"), []
+    script.rollout = lambda: ticks.extend("ab")
+    script.evaluate = lambda: (script.rollout(), ticks.append("c"))
+    script.main = lambda _: (script.evaluate(), script.rollout(), ticks.append("d"))
+    expected = {"evaluate_seconds": 3, "rollout_seconds": 2, "other_seconds": 1, "seconds": 6}
+    assert phases.timed_run(script, []) == expected
 
 
 def test_the_work_is_counted_in_distinct_tokens(args):
