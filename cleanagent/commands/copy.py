@@ -36,8 +36,8 @@ def copy(script: str, target: Path, folder: str) -> None:
     needs = f"imports {folder}/" if folder else "needs that version installed"
     code = (ROOT / f"{script}.py").read_text("utf-8")
     note = f"# Copied from {ORIGIN} (MIT licence). It {needs}.\n"
-    code = code.replace("\nfrom common ", f"\n{note}from common ", 1)
-    code = re.sub(r"(?m)^from common\b", f"from {package}", code)
+    code = code.replace("\nimport common ", f"\n{note}import common ", 1)
+    code = re.sub(r"(?m)^(from|import) common\b", rf"\1 {package}", code)
     files = {target / f"{script}.py": code.encode()}
     if folder:
         files |= support_files(target / folder)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -66,11 +67,11 @@ def test_a_copy_differs_only_in_its_imports_and_names_its_version(script, tmp_pa
     name, version = script.module.__name__, f"cleanagent-rl {cleanagent.__version__}"
     command("copy", name.replace("_", "-"), tmp_path)
     (file,) = tmp_path.iterdir()
-    copied = file.read_text().replace("\nfrom cleanagent.common", "\nfrom common").splitlines()
+    copied = file.read_text().replace(" cleanagent.common", " common").splitlines()
     (note,) = (line for line in copied if version in line)
     assert note.startswith("# ") and version in capsys.readouterr().out
     assert [line for line in copied if line != note] == (ROOT / file.name).read_text().splitlines()
-    assert "\nfrom common" not in file.read_text()
+    assert not re.search(r"(?m)^\s*(from|import) common\b", file.read_text())
 
 
 def test_a_second_script_shares_the_folder_which_has_all_of_common(tmp_path):
