@@ -51,6 +51,9 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return True if args[0].dtype == torch.bool else 1.0
+        to_host = func is torch.ops.aten._to_copy.default and str(kwargs.get("device")) == "cpu"
+        if to_host and args[0].is_meta:  # as in tolist()
+            return torch.ones(args[0].shape, dtype=args[0].dtype)
         result = func(*args, **kwargs or {})
         for x in filter(torch.is_tensor, tree_leaves(result)):
             if x.device.type == self.device and id(s := x.untyped_storage()) not in self.sizes:
