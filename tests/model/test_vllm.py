@@ -131,22 +131,24 @@ def test_asleep_the_engine_gives_its_memory_back(pair):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "more"),
+    ("script", "ranks", "more"),
     [
         pytest.param(
+            "cope",
             1,
             "--preset laptop --env webshop --max-turns 2 --lr 1e-5 --compile",
             marks=pytest.mark.long,
         ),
-        (2, ""),
-        (2, "--lora-rank 4 --dtype bfloat16"),
+        ("cope", 2, ""),
+        ("cope", 2, "--lora-rank 4 --dtype bfloat16"),
+        ("deloop", 2, ""),  # It trains long after it has sampled.
+        *(pytest.param(s, 2, "", marks=pytest.mark.long) for s in ("trca", "roft", "agent_reflex")),
     ],
+    indirect=["script"],
 )
 def test_a_script_trains_with_an_engine_on_each_rank(script, model_folder, tmp_path, ranks, more):
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip("needs two GPUs")
-    if more and script is not SCRIPTS["cope"]:
-        pytest.skip("an expensive case of common/, which one script covers")
     out = tmp_path / "run"
     flags = [script.module.__file__, *script.flags]
     if script.module.__name__ in ("cope", "trca"):  # each update needs a group that is not tied
