@@ -6,6 +6,7 @@ look at what the model asks of its attention, and move a sequence to the model's
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from random import Random
 from typing import Any
 
 import torch
@@ -62,17 +63,33 @@ AttentionMaskInterface.register(INSPECTED, inspected_mask)
 AttentionInterface.register(INSPECTED, inspected)
 
 
-def own_logits(model: Any, device: torch.device) -> Tensor:
-    """Return the logits of the scored tokens of SAMPLES, by the model's own forward pass."""
+def ordinary_samples(model: Any) -> list[Sample]:
+    """Return tokens on which a rounded pass can be compared with an exact one.
+
+    A vocabulary starts with special tokens. On those of SAMPLES, bfloat16 alone can change most of
+    a trained model's logits by over 50%.
+    """
+    size = model.config.get_text_config().vocab_size
+    ids = Random(0).choices(range(size // 4, size // 2), k=32)
+    return [Sample(prompt_ids=ids[:1], ids=ids[1:]), Sample(prompt_ids=ids[:8], ids=ids[:8])]
+
+
+def median_error(actual: Tensor, expected: Tensor) -> float:
+    """Take the median token, because rounding can give a single one another expert or sink."""
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+def own_logits(model: Any, device: torch.device, samples: list[Sample] = SAMPLES) -> Tensor:
+    """Return the logits of the scored tokens, by the model's own forward pass."""
     logits = []
-    for sample in SAMPLES:
+    for sample in samples:
         row = torch.tensor([sample.prompt_ids + sample.ids], device=device)
         logits.append(model(row, use_cache=False).logits[0, len(sample.prompt_ids) - 1 : -1])
     return torch.cat(logits).float()
 
 
-def is_close(actual: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
-    return bool((actual - expected).norm() <= tolerance * expected.norm())
+def is_close(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).norm() <= 1e-3 * expected.norm())
 
 
 def decoded_logits(network: Network, batch: list[Sample]) -> Tensor:
@@ -124,8 +141,8 @@ def choose_paths(network: Network, dtype: torch.dtype, prefix_tree: bool) -> Non
     """Turn on each fast path that computes the model. Refuse it if the plain path does not."""
     model, text = network.model, network.language_model
 
-    def trains(tolerance: float = 1e-3) -> bool:
-        return is_close(network(SAMPLES).logits(), expected, tolerance)
+    def trains() -> bool:
+        return is_close(network(SAMPLES).logits(), expected)
 
     def samples(*batches: list[Sample]) -> bool:
         return is_close(torch.cat([decoded_logits(network, batch) for batch in batches]), expected)
@@ -159,6 +176,9 @@ def choose_paths(network: Network, dtype: torch.dtype, prefix_tree: bool) -> Non
     if dtype != torch.float32:
         with refusing(model, "it needs --dtype float32"):
             network(SAMPLES)
-    network.flash = network.prefix_tree and has_flash(network.device, dtype)
-    # The kernel refuses older GPUs, and some sizes of head.
-    network.flash = network.flash and works(lambda: trains(tolerance=0.1))
+    if network.prefix_tree and has_flash(network.device, dtype):
+        ordinary = ordinary_samples(model)
+        masked = network(ordinary).logits()
+        network.flash = True
+        # The kernel refuses older GPUs, and some sizes of head.
+        network.flash = works(lambda: median_error(network(ordinary).logits(), masked) <= 0.1)

@@ -22,7 +22,7 @@ from transformers import GenerationConfig
 from ..errors import UserError
 from .layers import layers
 from .loading import from_pretrained, read_config
-from .probe import own_logits
+from .probe import median_error, ordinary_samples, own_logits
 
 FILE_BYTES = 10**9
 LAYER = re.compile(r".*?\.\d+\.|.*")  # a weight's name up to its layer's number, if it has one
@@ -94,7 +94,7 @@ def reloaded_logits(folder: Path, places: dict[str, str], checksums: dict[str, i
             with align_module_device(module := model.get_submodule(owner)):
                 if checksum(getattr(module, leaf)) != expected:
                     raise UserError(f"its {name} differs")
-        return own_logits(model, torch.device("cpu"))
+        return own_logits(model, torch.device("cpu"), ordinary_samples(model))
 
 
 def check(
@@ -109,7 +109,6 @@ def check(
             actual = reloaded_logits(folder, placement(skeleton), checksums)
     if actual is None:
         actual = reloaded_logits(folder, {"": "cpu"}, checksums)
-    # Take the median token, because rounding can send a single token to another expert.
-    error = float(((actual - logits).norm(dim=-1) / logits.norm(dim=-1)).median())
+    error = median_error(actual, logits)
     if logits.isfinite().all() and not error <= tolerance:
         raise UserError(f"its logits differ by {error:.1%}")

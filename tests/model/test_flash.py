@@ -153,3 +153,25 @@ def test_decoding_is_replayed_across_turns_unless_the_model_waits_for_the_gpu(
         assert largest_gap(plain_model(model_folder(name)), prompts, replies) < ROUNDING
         prompts = [prompt + reply.ids for prompt, reply in zip(prompts, replies, strict=True)]
     assert len(passes) == (20 if waits else 4)  # two prefills, a rehearsal and the recording
+
+
+def test_a_model_that_rounds_badly_on_special_tokens_keeps_flash_and_is_saved(
+    model_folder, chat, gpu, tmp_path
+):
+    model = plain_model(model_folder("llama"))
+    embeddings, layer = model.model.embed_tokens.weight.data, model.model.layers[0]
+    embeddings[:, 0] = 0.1 * (torch.arange(len(embeddings)) < 14)
+    layer.self_attn.o_proj.weight.data[0] = 0
+    # Three units fire on those tokens alone. They cancel in float32, but not in bfloat16.
+    for linear in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        linear.weight.data[:3] = 0
+        linear.weight.data[:3, 0] = 6
+    layer.mlp.down_proj.weight.data[:, :3] = torch.tensor([1 + 2**-9, -1, -(2**-9)]) * 8
+    model.save_pretrained(tmp_path / "start")
+
+    policy = Policy(str(tmp_path / "start"), device=gpu, dtype="bfloat16")
+    with torch.no_grad():
+        exact = probe.own_logits(model, torch.device("cpu"))
+        assert probe.median_error(policy(probe.SAMPLES).logits().cpu(), exact) > 0.5
+    assert policy.flash
+    policy.save(tmp_path / "saved", chat)
