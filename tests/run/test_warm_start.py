@@ -66,3 +66,16 @@ def test_demonstrations_are_played_once_for_each_key_of_an_environment(monkeypat
         assert plays(seed=1)[0] and plays(skill=1.0)[0] and plays(intercept=lambda *_: None)[0]
         monkeypatch.setattr(WebShop, "demonstration_key", "2")
         assert plays() == (True, rows)
+
+
+def test_the_built_in_bugs_are_demonstrated_once_for_each_form_of_the_tools(monkeypatch):
+    options = {"skill": 1.0, "max_turns": 8, "seed": 0, "intercept": None}
+    with Environments("swe") as envs:
+        as_text = kept_demonstrations(envs, 2, **options)
+        with monkeypatch.context() as cached:
+            cached.setattr(envs, "start", lambda *_: pytest.fail("it played again"))
+            assert kept_demonstrations(envs, 2, **options) == as_text
+        envs.native_tools = True
+        native = kept_demonstrations(envs, 2, **options)
+    assert "tools" in native[0].start.messages[0] and "tools" not in as_text[0].start.messages[0]
+    assert all(episode.turns[-1].step.success for episode in as_text + native)

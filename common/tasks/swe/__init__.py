@@ -1,5 +1,6 @@
 """Fixing a bug in a repository, graded as in SWE-bench (Jimenez et al., 2024)."""
 
+import hashlib
 import os
 import random
 import shutil
@@ -58,6 +59,14 @@ class SWE:
             check_machine()
         self.description, self.has_native_form = self.source.description, data is None
         self.tools: tools.Tools | None = None
+
+    @property
+    def demonstration_key(self) -> str | None:
+        """Built-in tasks follow from our code. Each demonstration runs tests, so they are kept."""
+        if not isinstance(self.source, generated.Generated):
+            return None
+        code = sorted(Path(__file__).parents[2].rglob("*.py"))
+        return hashlib.sha256(b"".join(file.read_bytes() for file in code)).hexdigest()
 
     def tasks(self, split: str) -> list[str]:
         return self.source.tasks(split)
