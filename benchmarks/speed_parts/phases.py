@@ -26,7 +26,7 @@ SCRIPTS: dict[ModuleType, tuple[str, dict[str, int]]] = {  # fixed flags, and th
     trca: ("--updates 3", ONLINE),
     roft: ("--updates 3", ONLINE),
     deloop: ("", {"--eval-tasks": 20, "--mine-pairs": 64}),
-    agent_reflex: ("--updates 3 --min-tasks 1", ONLINE | {"--batches": 2, "--noise-tasks": 4}),
+    agent_reflex: ("--updates 3 --min-tasks 1 --batches 2 --noise-tasks 4", ONLINE),
 }
 
 
