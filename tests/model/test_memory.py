@@ -98,6 +98,7 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(common.model.policy, "load_config", SHAPES.get)
     monkeypatch.setattr(common.model.policy, "fingerprint", lambda model: "")
     monkeypatch.setattr(probe, "has_flash", lambda _, dtype: dtype == torch.bfloat16)
+    monkeypatch.setattr(probe, "median_error", lambda *_: 0.0)  # there are no values to compare
     monkeypatch.setattr(network.Network, "autocast", autocast)
     kernels = SimpleNamespace(scaled_dot_product_attention=efficient_attention)
     monkeypatch.setattr(masked, "F", kernels)
@@ -165,6 +166,7 @@ def test_the_auto_plan_fits_the_card(script, on_meta, card):
         MEASURED[key] = policy.plan, meter.peak
     plan, peak = MEASURED[key]
     print(card, plan.describe(0, args.max_context), f"Measured: {peak / 1e9:.1f} GB")
+    assert (plan.sizes.block == 0) == (args.dtype == "bfloat16")  # it measured FlashAttention
     assert (args.micro_batch_tokens, args.activation_checkpointing) == (0, None)
     assert not plan.shortfall(0, args.max_context)
     assert 0.5 < peak / (args.memory_gb * 1e9) < memory.USABLE  # and it is not far too timid
