@@ -349,7 +349,8 @@ def log_softmax(logits: Tensor, softcap: float | None, token: Columns) -> tuple[
     Written this way, it compiles to two passes over the logits, and stores no float32 copy.
     """
     torch._dynamo.mark_static(logits, 1)  # A known V lets the kernels load whole vectors.
-    z = softcap * torch.tanh(logits.float() / softcap) if softcap else logits.float()  # Gemma's
+    # Some models, such as Gemma 2, soft-cap their logits.
+    z = softcap * torch.tanh(logits.float() / softcap) if softcap else logits.float()
     z = (z - z.amax(dim=-1, keepdim=True)) * (1 / token["temperature"][:, None])
     total = z.exp().sum(dim=-1)
     all_logp = z - total.log()[:, None]
@@ -362,21 +363,22 @@ def chunk_logprobs(logits: Tensor, softcap: float | None, token: Columns) -> Ten
     return log_softmax(logits, softcap, token)[1]
 
 
-# With tiles of rows, a GPU computes each row's factors once, and not for every logit.
+# Tiled by rows, the GPU kernel computes a token's coefficients once, and not once per logit.
 @torch.compile(fullgraph=True, dynamic=True, options={"triton.prefer_nd_tiling": True})
 def chunk_gradient(
     loss_fn: TokenLoss, logits: Tensor, softcap: float | None, token: Columns
 ) -> tuple[Tensor, Tensor, Columns]:
     """Return dL / d logits [n, V], the log-probs [n] and the terms."""
     all_logp, logp, entropy = log_softmax(logits, softcap, token)
-    # Autograd differentiates the loss by its two inputs, which are only [n] each.
+    # Autograd gives dL / d logp and dL / d entropy, which are only [n] each.
     differentiate = torch.func.grad_and_value(loss_fn, argnums=(0, 1), has_aux=True)
-    slopes, (loss, terms) = differentiate(logp, entropy, token)
-    by_logp, by_entropy = ((slope / token["temperature"])[:, None] for slope in slopes)
-    # The rest is by hand: d logp / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
+    grads, (loss, terms) = differentiate(logp, entropy, token)
+    # The softmax's backward pass is by hand. With z = logits / temperature and p = softmax(z),
+    # d logp / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
+    d_logp, d_entropy = ((g / token["temperature"])[:, None] for g in grads)
     onehot = torch.arange(logits.size(1), device=logits.device) == token["id"][:, None]
-    by_p = by_logp + by_entropy * (all_logp + entropy[:, None])
-    grad = by_logp * onehot - by_p * all_logp.exp()
+    p_coef = d_logp + d_entropy * (all_logp + entropy[:, None])
+    grad = d_logp * onehot - p_coef * all_logp.exp()
     if softcap:
         grad *= 1 - torch.tanh(logits.float() / softcap) ** 2
     return grad.to(logits.dtype), logp, {"loss": loss} | terms
@@ -394,12 +396,12 @@ def fused_backward(loss_fn: TokenLoss, output: Output, token: Columns) -> tuple[
     for hidden, rows in output.chunks():
         logits = hidden @ head.T
         grad, logp, terms = chunk_gradient(loss_fn, logits, output.softcap, chunk_of(token, rows))
-        del logits
-        hidden_grads.append(grad @ head)
-        output.add_head_gradient(grad.T, hidden)
+        del logits  # Each `del` frees a large tensor before the next one is allocated.
+        hidden_grads.append(grad @ head)  # dL / d hidden
+        output.add_head_gradient(grad.T, hidden)  # head.grad += grad.T @ hidden
         logps.append(logp)
         totals.append(torch.stack([*terms.values()]))
-        del grad  # or it would stay beside the next chunk's logits
+        del grad
     del head
     output.hidden.backward(torch.cat(hidden_grads))
     return torch.cat(logps), dict(zip(terms, torch.stack(totals).sum(dim=0).tolist(), strict=True))
