@@ -904,12 +904,11 @@ ALFWORLD = Rubric(
 
 # It reads the question's words. The answer is not among the facts: a `claim` is the agent's own.
 # Words cannot tell a needed second search from a detour, so one is paid only in multi-hop sets.
-MULTI_HOP = re.compile(r"\d hops|multi.?hop|hotpot|musique|bamboogle|2wiki")  # in a set's name
 NUMBER = re.compile(r"\d|\b(?:one|two|three|four|five|six|seven|eight|nine|ten)\b", re.IGNORECASE)
 
 
 def multi_hop(t: Transition) -> bool:
-    return bool(MULTI_HOP.search(t.task.category.lower()))
+    return bool(t.task.given.get("multi_hop"))
 
 
 def retrieved(steps: Sequence[Transition]) -> list[tuple[str, str]]:

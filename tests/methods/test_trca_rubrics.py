@@ -336,6 +336,33 @@ def test_a_question_of_one_hop(tmp_path, claim, hit):
     ]
 
 
+HOPS = [{"question": "Emma >> teacher", "answer": "Sam"}, {"question": "#1", "answer": "Paul"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "notes", "hit"),
+    [
+        ("mine", {"question_decomposition": HOPS}, "bridge_entity next_hop"),
+        ("mine", {"metadata": {"supporting_facts": [["Emma", 0]]}}, "bridge_entity next_hop"),
+        ("My-MultiHop", {}, "bridge_entity next_hop"),
+        ("mine", {"question_decomposition": HOPS[:1]}, ""),
+        ("mine", {}, ""),
+    ],
+)
+def test_a_second_hop_is_paid_if_the_sets_rows_or_name_show_hops(tmp_path, name, notes, hit):
+    passages = [
+        {"title": "Emma", "text": "Her teacher is Sam."},
+        {"title": "Sam", "text": "His boss is Paul."},
+    ]
+    row = {"question": "Who is the boss of the teacher of Emma?", "answers": ["Paul"]}
+    other = {"question": "Who else?", "answers": ["Ann"], "ctxs": passages} | notes
+    (file := tmp_path / f"{name}_test.json").write_text(json.dumps([row, other]))
+    env = SearchQA(str(file), top_k=1)
+    (task,) = [task for task in env.tasks("test") if task.endswith("/1")]
+    texts = ["<search>teacher of Emma</search>", "<search>boss of Sam</search>"]
+    assert hits(env, task, trca.SEARCHQA, *texts)[1] == set(hit.split())
+
+
 LOOP_PENALTY = str(ROOT / "examples" / "loop_penalty.py")
 
 

@@ -59,9 +59,10 @@ class SearchQA:
         self.queries: list[str] = []
         self.passages: list[Passage] = []  # the results of the last search
         messages = [("system", self.system), ("user", self.question.text)]
+        facts = self.facts() | {"category": self.question.set, "question": self.question.text}
         return Step(
             messages=[{"role": role, "content": content} for role, content in messages],
-            facts={"category": self.question.set, "question": self.question.text, **self.facts()},
+            facts=facts | {"multi_hop": self.question.set in self.source.multi_hop_sets},
         )
 
     def parse(self, text: str) -> Action | None:

@@ -45,6 +45,7 @@ def generate(task: str) -> tuple[Question, Corpus]:
 
 class Generated:
     description = "built-in search QA (generated questions, not a benchmark)"
+    multi_hop_sets = frozenset({"2 hops", "3 hops"})
 
     def tasks(self, split: str) -> list[str]:
         return [f"{split}-{i}" for i in range(SPLIT_SIZES[split])]
