@@ -14,7 +14,8 @@ from .figures import Seed, markdown, outcome, rows
 class Claim:
     text: str
     paper: str  # the numbers that the paper reports
-    experiments: str
+    effect: str  # their difference in points, if the paper gives one
+    experiment: str
     above: str
     below: str
     number: str = ""  # the metric to compare; by default, the experiment's first
@@ -24,25 +25,31 @@ with Path(__file__).with_suffix(".csv").open(encoding="utf-8", newline="") as fi
     CLAIMS = [Claim(**row) for row in csv.DictReader(file)]
 
 
-def judge(gaps: list[float]) -> list[str]:
-    """Return the mean per-seed difference with its 95% interval, and the verdict on the claim."""
+def judge(gaps: list[float], effect: float | None) -> list[str]:
+    """Return the mean per-seed difference with its 95% interval, and whether that interval
+    excludes 0 and the paper's effect."""
     if len(gaps) < 2:
         return [f"{gaps[0]:+.1f}", "one seed only"] if gaps else ["", "not run"]
     mean, half = interval(gaps)
-    verdict = "**held**" if mean > half else "**reversed**" if mean < -half else "inconclusive"
-    return [f"{mean:+.1f} ± {half:.1f}", verdict]
+    verdict = "**held**" if mean > half else "**reversed**" if mean < -half else "no clear gain"
+    if effect is None:
+        size = ""
+    elif mean + half < effect:
+        size = f", and **below the paper's {effect:g}**"
+    elif mean - half > effect:
+        size = f", and above the paper's {effect:g}"
+    else:
+        size = f", and the paper's {effect:g} is possible"
+    return [f"{mean:+.1f} ± {half:.1f}", verdict + size]
 
 
 def table(claims: list[Claim], results: dict[str, dict[int, Seed]]) -> str:
     lines = [["Claim", "In the paper", "Experiment", "Seeds", "Difference", "Verdict"]]
     for claim in claims:
-        for i, name in enumerate(claim.experiments.split()):
-            gaps, number = [], claim.number or EXPERIMENTS[name].numbers[0]
-            for seed in results[name].values():
-                phases = rows(EXPERIMENTS[name], seed)
-                gaps += [
-                    outcome(phases[claim.above], number) - outcome(phases[claim.below], number)
-                ]
-            said = ["", ""] if i else [claim.text, claim.paper]
-            lines.append([*said, f"[{name}](#{name})", str(len(gaps)), *judge(gaps)])
+        name, experiment = claim.experiment, EXPERIMENTS[claim.experiment]
+        number = claim.number or experiment.numbers[0]
+        seeds = [rows(experiment, seed) for seed in results[name].values()]
+        gaps = [outcome(s[claim.above], number) - outcome(s[claim.below], number) for s in seeds]
+        verdict = judge(gaps, float(claim.effect) if claim.effect else None)
+        lines.append([claim.text, claim.paper, f"[{name}](#{name})", str(len(gaps)), *verdict])
     return markdown(lines)

@@ -43,31 +43,35 @@ def test_a_seed_that_was_resumed_is_not_timed():
 
 def test_a_claim_can_be_about_the_training_curve():
     seed = {"ROFT": arm(0, 1, success=[0.2, 0.8, 0.8]), "GRPO": arm(0, 1, success=[0.2, None, 0.6])}
-    claim = claims.Claim("Sooner", "yes", "roft-smol", "ROFT", "GRPO", "mean_success")
+    claim = claims.Claim("Sooner", "yes", "", "roft-smol", "ROFT", "GRPO", "mean_success")
     assert "| +20.0 |" in claims.table([claim], {"roft-smol": {0: seed}})
 
 
 @pytest.mark.parametrize(
-    ("after", "said"),
+    ("after", "effect", "said"),
     [
-        ([], "0 |  | not run"),
-        ([0.9], "1 | +40.0 | one seed only"),
-        ([0.6, 0.7, 0.8], "3 | +20.0 ± 24.8 | inconclusive"),  # 4.303 x a deviation of 10 / sqrt(3)
-        ([0.7, 0.8, 0.9], "3 | +30.0 ± 24.8 | **held**"),
-        ([0.1, 0.2, 0.3], "3 | -30.0 ± 24.8 | **reversed**"),
+        ([], "5", "0 |  | not run"),
+        ([0.9], "5", "1 | +40.0 | one seed only"),
+        # The half-width is 4.303 x a deviation of 10 / sqrt(3).
+        ([0.6, 0.7, 0.8], "", "3 | +20.0 ± 24.8 | no clear gain"),
+        ([0.6, 0.7, 0.8], "44", "3 | +20.0 ± 24.8 | no clear gain, and the paper's 44 is possible"),
+        ([0.6, 0.7, 0.8], "45", "3 | +20.0 ± 24.8 | no clear gain, and **below the paper's 45**"),
+        ([0.7, 0.8, 0.9], "6", "3 | +30.0 ± 24.8 | **held**, and the paper's 6 is possible"),
+        ([0.7, 0.8, 0.9], "5", "3 | +30.0 ± 24.8 | **held**, and above the paper's 5"),
+        ([0.1, 0.2, 0.3], "", "3 | -30.0 ± 24.8 | **reversed**"),
     ],
 )
-def test_a_claim_is_judged_by_the_interval_of_its_paired_differences(after, said):
+def test_a_claim_is_judged_by_the_interval_of_its_paired_differences(after, effect, said):
     seeds = {i: {"ROFT": arm(0.1, a), "GRPO": arm(0.1, 0.5)} for i, a in enumerate(after)}
-    claim = claims.Claim("It wins", "yes", "roft-smol", "ROFT", "GRPO")
+    claim = claims.Claim("It wins", "yes", effect, "roft-smol", "ROFT", "GRPO")
     assert claims.table([claim], {"roft-smol": seeds}).endswith(f" | {said} |\n")
 
 
 def test_every_claim_compares_two_rows_of_its_experiments():
     for claim in claims.CLAIMS:
-        for experiment in (EXPERIMENTS[name] for name in claim.experiments.split()):
-            shown = figures.rows(experiment, dict.fromkeys(experiment.arms, arm(0, 1)))
-            assert {claim.above, claim.below} <= shown.keys()
+        experiment = EXPERIMENTS[claim.experiment]
+        shown = figures.rows(experiment, dict.fromkeys(experiment.arms, arm(0, 1)))
+        assert {claim.above, claim.below} <= shown.keys()
 
 
 def test_the_docs_tables_are_those_of_the_stored_figures():
@@ -156,7 +160,7 @@ def test_the_claim_on_faults_is_judged_by_a_fault_that_training_never_had():
         for p in ("before", "after")
     )
     assert f"| {100 * (after - before) / 3:+.1f} ±" in claims.table(
-        [claim], {claim.experiments: seeds}
+        [claim], {claim.experiment: seeds}
     )
 
 
