@@ -671,6 +671,7 @@ ABOUT = About(
         "kept for dev. A test task is played once, not four times, and success is a mean over "
         "tasks, not domains.",
     },
+    group_rule="We show the first group with a success and a failure, or else the last.",
     legend={
         "forecast": "this turn's action and the next ones, from a success; only used in training",
         "sft": "a successful episode's reply, imitated whole",

@@ -993,6 +993,11 @@ def warn_if_worse(after: dict[str, Any], run: Run) -> None:
 def show_loops(run: Run, episodes: list[Episode], found: list[Loops]) -> None:
     """For the report: each call with its flag s, and beside a loop the reply that is preferred."""
     looping = [(e, loops) for e, loops in zip(episodes, found, strict=True) if loops.pairs]
+    refusals = [not end.sampled.step.valid for loops in found for _, end in loops.pairs]
+    if any(refusals):
+        line = f"In the first batch's {len(refusals)} pairs, {sum(refusals)} chosen replies were"
+        run.note("Recoveries", f"{line} invalid calls. DeLoop trains on those too.")
+    looping.sort(key=lambda own: not all(end.sampled.step.valid for _, end in own[1].pairs))
     group, marks = [], []
     for i, (episode, loops) in enumerate(looping[:SHOWN]):
         turns = [  # each with the note that its prompt held
@@ -1006,7 +1011,9 @@ def show_loops(run: Run, episodes: list[Episode], found: list[Loops]) -> None:
             kind = "rejected" if call.turn in better else "context"
             marks.append(mark(kind=kind, text=call.reply, numbers={"t": call.turn, "s": flag}))
             if chosen := better.get(call.turn):
-                marks.append(mark(kind="chosen", text=chosen.reply, numbers={"t'": chosen.turn}))
+                note = "" if chosen.sampled.step.valid else "an invalid call, but no repeat"
+                numbers = {"t'": chosen.turn}
+                marks.append(mark(kind="chosen", text=chosen.reply, numbers=numbers, note=note))
     run.show(0, group, marks)
 
 
@@ -1023,6 +1030,8 @@ ABOUT = About(
         "codegym --data": "The held-out tasks are our own split.",
         "--lora-rank=0": "All weights are trained, with no LoRA.",
     },
+    group_rule="We show the first that were found. Episodes whose recoveries are valid calls come "
+    "before others.",
     legend={
         "s": "1 if this call has had this result before: a loop. t is its turn",
         "rejected": "a loop's reply, which is made less likely",

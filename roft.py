@@ -747,6 +747,7 @@ ABOUT = About(
         "--weighting=correction": "The starting model labels sentences, where a "
         "larger one labels spans.",
     },
+    group_rule="We show the first attempts of the last update.",
     legend={"retrospection": "the model's own explanation of the attempt, and all that is trained"},
     captions={
         "loss": "The negative log-prob of the model's own retrospections, or with --mode ssd of "

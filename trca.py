@@ -1181,8 +1181,10 @@ def show_credit(
 ) -> None:
     """For the report: a group's trained tokens, with each step's hits and numbers."""
     for group, own in zip(groups, credits, strict=True):
-        if not run.wants_group():
-            return
+        # GRPO learns nothing from such a group, so it shows what TRCA adds.
+        ideal = not any(map(succeeded, group)) and any(step.advantage for step in chain(*own))
+        if not run.wants_group(ideal):
+            continue
         marks = []
         for i, episode in enumerate(group):
             for t, (turn, step) in enumerate(zip(episode.turns, own[i], strict=True)):
@@ -1195,7 +1197,7 @@ def show_credit(
                 mark = partial(Mark, episode=i, turn=t, kind="policy", numbers=numbers)
                 text = chat.decode(turn.reply.ids[start:stop])
                 marks.append(mark(text=text, note=", ".join(step.hits)))
-        run.show(update, group, marks)
+        run.show(update, group, marks, ideal)
 
 
 # The run folder stores this text, and the report is drawn from that folder alone.
@@ -1216,6 +1218,8 @@ ABOUT = About(
         "over the questions. The paper trains on NQ and HotpotQA, and searches Wikipedia with a "
         "dense retriever.",
     },
+    group_rule="We show the first group in which every episode failed and yet a step has an "
+    "advantage. Failing that, we show the first with a success and a failure, or else the last.",
     legend={
         "rF": "the step's reward from the rubric's operators, which are named above it",
         "rB": "the reward from those operators that hit for the first time in the episode",

@@ -16,6 +16,7 @@ class About:
     not_in_paper: str = ""  # the names of the settings for which the paper has no value
     departures: Mapping[str, str] = field(default_factory=dict)  # by condition, as in PRESETS
     logs: Sequence[str] = ()  # the files that it appends to, which a resume cuts back
+    group_rule: str = ""  # how it chooses the episodes that the report shows
     legend: Mapping[str, str] = field(default_factory=dict)  # what the words in its Marks mean
     captions: Mapping[str, str] = field(default_factory=dict)  # of its curves, by name or pattern
     labels: Mapping[str, str] = field(default_factory=dict)  # of its results and evaluations

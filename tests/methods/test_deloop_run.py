@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from importlib.util import find_spec
+from unittest.mock import MagicMock
 
 import pytest
 from helpers import TOY_ENVS, agent_of, everything, lines, stored_pairs, user
@@ -128,6 +129,18 @@ def test_the_evaluations_numbers_by_hand(chat):
     assert rollout_metrics(episodes, ()).items() >= expected.items()
     assert rollout_metrics(episodes, ["wait"])["loop_rate"] == 1 / 4
     assert rollout_metrics(episodes[3:], ())["failure_rate_looping"] is None
+
+
+def test_the_report_shows_valid_recoveries_first_and_says_which_are_not(chat):
+    valid, _ = play(chat, ["on", "back", "on", "exit"])
+    *lead, last = valid.turns
+    invalid = replace(valid, turns=[*lead, replace(last, step=replace(last.step, valid=False))])
+    episodes, run = [invalid, valid], MagicMock()
+    deloop.show_loops(run, episodes, [deloop.find_loops(Log.of(e), ()) for e in episodes])
+    _, group, marks = run.show.call_args.args
+    assert [episode.turns[-1].step.valid for episode in group] == [True, False]
+    assert ["invalid" in mark.note for mark in marks if mark.kind == "chosen"] == [False, True]
+    assert "2 pairs, 1 chosen" in run.note.call_args.args[1]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from scripts import SCRIPTS
 
 import trca
 from common import UserError
-from common.run import parse_args
+from common.run import Run, parse_args
 
 STATEFUL = f"{TOY_ENVS.with_name('locks.py')}:Stateful"
 RUBRIC = """
@@ -43,7 +43,29 @@ def test_a_run_logs_the_diagnostics_and_shows_each_steps_numbers(run, capsys):
     assert first["kl"] < 1e-7 < second["kl"]
     assert capsys.readouterr().out.count("gets the generic rubric") == 1
     step = r"new_observation, accepted\nrF 0.2, rB 0.2, G \S+, A_E \S+, A_S \S+, advantage "
-    assert re.search(step, (out / "report.html").read_text())
+    assert re.search(step, page := (out / "report.html").read_text())
+    assert trca.ABOUT.group_rule in page
+
+
+@pytest.mark.parametrize(
+    ("groups", "shown"),
+    [("tied mixed failed failed", 3), ("failed mixed", 1), ("tied mixed mixed tied", 2)],
+)
+def test_the_report_shows_a_group_that_only_the_rubric_can_learn_from(
+    chat, tmp_path, groups, shown
+):
+    plays = {
+        "tied": [("! on", False), ("! on", False)],
+        "mixed": [("! on", True), ("! on", False)],
+        "failed": [("! on", False), ("no action", False)],
+    }
+    args = trca.Args(out=str(tmp_path / "run"))
+    with Run(args, trca.ABOUT, trca.PRESETS) as run:
+        for update, kind in enumerate(groups.split(), 1):
+            group = [scripted(chat, [text, "! end"], won) for text, won in plays[kind]]
+            credits = trca.assign_credit(group, trca.GENERIC, args)
+            trca.show_credit(run, update, [group], [credits], chat, args)
+        assert run.state["group"]["title"] == f"Update {shown}"
 
 
 def test_a_users_rubric_teaches_where_nothing_succeeds_however_the_file_was_saved(run, capsys):
