@@ -67,7 +67,7 @@ from tqdm import tqdm
 
 from common import Chat, Environments, Episode, Message, Move, Sample, Step, Turn, UserError
 from common import draw_batch, evaluation_metrics, group_metrics, outcomes, plain_errors, probe
-from common import result_of, stable_seed, succeeded, usable_groups, with_retries
+from common import result_of, score, stable_seed, succeeded, usable_groups, with_retries
 from common.model import Agent, Output, gather, load_agent, share, sum_metrics
 from common.run import About, Checkpoints, Count, Fraction, Mark, Positive, Run, RunArgs
 from common.run import check_loss, episode_trial, parse_args, warm_start
@@ -81,6 +81,7 @@ class Args(RunArgs):
     advantage: Literal["trca", "gigpo", "grpo"] = "trca"  # A_S: from rubrics, from Y alone, or none
     rubric_lambda: Fraction = 0.8  # lambda: 0 is Foundational alone, and 1 Breakthrough alone
     step_scale: float = 0.0  # above 0, A_S = this times (G - mean G); 0 takes the paper's z-score
+    graded: bool = False  # for a baseline: Y is the score, with any partial credit
     gamma: Fraction = 0.95  # discount per step
     rubrics: str | None = None  # a Python file with your own operators: see docs/trca.md
     train_on: Literal["action", "reply"] = "action"  # an action's tokens, or its whole reply
@@ -365,7 +366,7 @@ def episode_credit(episode: Episode, outcome: float, rubric: Rubric, args: Args)
 
 def assign_credit(group: list[Episode], rubric: Rubric, args: Args) -> list[list[Credit]]:
     """The credit of one task's steps, by episode and turn."""
-    ys = outcomes(group)  # Y is 1 for a success, and otherwise 0
+    ys = [*map(score, group)] if args.graded else outcomes(group)  # by default, Y is 1 or 0
     credits = [episode_credit(e, y, rubric, args) for e, y in zip(group, ys, strict=True)]
     # An episode that crashes the environment escapes later penalties. So that this does not pay,
     # its returns are capped at the lowest of the other episodes.

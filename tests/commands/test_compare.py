@@ -122,7 +122,7 @@ def test_a_run_from_before_a_setting_existed_is_grouped_with_a_new_seed(make, ca
     file = Path(make("old", 0.1, 0.5, name, seed=0)) / "args.json"
     stored = json.loads(file.read_text())
     newer = "thinking eval_max_turns eval_temperature forecast_per history_turns separate_tasks"
-    newer += " step_scale"
+    newer += " step_scale graded own_step"
     stored["args"] = {k: v for k, v in stored["args"].items() if k not in newer.split()}
     file.write_text(json.dumps(stored))
     rows, _ = compare(capsys, "old", make("new", 0.1, 0.7, name, seed=1))

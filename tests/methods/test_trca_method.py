@@ -124,6 +124,13 @@ def test_only_without_the_division_does_a_rare_gain_outweigh_many_small_penaltie
         assert sum(tried[0].advantage for tried, _ in credits) == pytest.approx(total)
 
 
+def test_grpo_ranks_failures_by_their_partial_credit_only_if_it_is_graded(chat):
+    group = [scripted(chat, ["so! q"], False, reward=reward) for reward in (0.2, 0.6)]
+    for graded, expected in [(False, [0, 0]), (True, [-1, 1])]:
+        credits = trca.assign_credit(group, LETTERS, Args(advantage="grpo", graded=graded))
+        assert [step.advantage for (step,) in credits] == pytest.approx(expected)
+
+
 def test_rounding_and_lone_steps_give_no_advantage():
     values, keys = [0.1 + 0.2, 0.3, 7.0, 1.0, 3.0], ["same", "same", "alone", "pair", "pair"]
     assert trca.step_advantages(values, keys).tolist() == [0, 0, 0, -1, 1]

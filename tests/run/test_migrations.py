@@ -5,7 +5,7 @@ import json
 import os
 import pickle
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -20,6 +20,7 @@ from common import Environments, UserError
 from common.run import Checkpoints, Run, parse_args
 from common.run import tensors as checkpoint
 from common.run.folder import file_name
+from common.settings import migrated
 
 
 def as_format_1(out, **settings):
@@ -213,3 +214,12 @@ def test_a_resume_runs_no_code_that_only_the_folder_vouches_for(released, name, 
     with pytest.raises(SystemExit, match="2"):  # it is no environment or rubric, but it is tried
         SCRIPTS[name].module.main([*resume, f"--{setting.replace('_', '-')}", value])
     assert (released / "ran").exists()
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_each_setting_that_is_newer_than_a_stored_run_has_a_value_for_it(name, tmp_path):
+    """Otherwise `cleanagent compare` takes that run and a new seed for different methods."""
+    shutil.unpack_archive(RELEASED / "released_runs_2.tar.xz", tmp_path, filter="data")
+    run = json.loads((tmp_path / name / "args.json").read_bytes())
+    now = {field.name for field in fields(SCRIPTS[name].module.Args)}
+    assert migrated(run["args"], run["format"]).keys() == now
