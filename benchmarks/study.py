@@ -24,7 +24,7 @@ import tyro
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.study_parts import claims, figures
+from benchmarks.study_parts import claims, figures, tuning
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START
 from cleanagent.commands import plots
 from cleanagent.commands.compare import choose
@@ -83,7 +83,11 @@ def from_known_start(words: list[str], out: Path, threads: int, before: Any) -> 
 
 def run_seed(name: str, seed: int, runs: Path, results: Path, data: Path, threads: int) -> None:
     """Run a seed's arms. Save all of their results or none, so that they share one warm start."""
-    experiment, folder = EXPERIMENTS[name], runs / name / str(seed)
+    experiment, folder, stored = EXPERIMENTS[name], runs / name / str(seed), results / name
+    if experiment.grid and seed in tuning.SEEDS:
+        experiment, stored = tuning.trials(experiment), stored / tuning.FOLDER
+    elif experiment.grid:
+        experiment = tuning.tuned(experiment, figures.load(stored / tuning.FOLDER))
     places = {"data": str(data), "setup": str(folder / "setup")}
 
     def words_of(command: str) -> list[str]:
@@ -106,8 +110,8 @@ def run_seed(name: str, seed: int, runs: Path, results: Path, data: Path, thread
         }
         records[arm] = {"command": command, **numbers, "curves": curves}
     lines = [f"{json.dumps(arm)}: {json.dumps(own)}" for arm, own in records.items()]
-    (results / name).mkdir(parents=True, exist_ok=True)
-    (draft := results / name / f"{seed}.tmp").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    stored.mkdir(parents=True, exist_ok=True)
+    (draft := stored / f"{seed}.tmp").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     draft.replace(draft.with_suffix(".json"))
 
 
@@ -125,7 +129,7 @@ def run(
 
     Args:
         names: experiments; by default all
-        seeds: by default, all that an experiment has
+        seeds: by default, all that an experiment has. With 100, it is only tuned
         jobs: seeds that run at the same time
         threads: of each
         data: a folder that holds webshop/, alfworld/ and search_qa/, for the real benchmarks
@@ -136,14 +140,17 @@ def run(
         sys.exit(f"error: there is no {min(unknown)}, only {', '.join(EXPERIMENTS)}")
     if min(jobs, threads) < 1:
         sys.exit("error: --jobs and --threads must be at least 1")
-    todo = []
+    trials, tests = [], []
     for name in names or EXPERIMENTS:
         wanted = seeds or range(EXPERIMENTS[name].seeds)
         missing = [(name, seed) for seed in wanted if seed not in figures.load(results / name)]
         if missing and not data and "{data}" in str(EXPERIMENTS[name].arms):
             print(f"{name} is left out: it needs --data")
-        else:
-            todo += missing
+            continue
+        tests += [job for job in missing if job[1] not in tuning.SEEDS]
+        if missing and EXPERIMENTS[name].grid:
+            tried = figures.load(results / name / tuning.FOLDER)
+            trials += [(name, seed) for seed in tuning.SEEDS if seed not in tried]
 
     def attempt(job: tuple[str, int]) -> bool:
         try:
@@ -155,7 +162,7 @@ def run(
         return True
 
     with ThreadPoolExecutor(jobs) as workers:
-        completed = list(workers.map(attempt, todo))
+        completed = [*workers.map(attempt, trials), *workers.map(attempt, tests)]
     report(results)
     if not all(completed):
         sys.exit(1)
@@ -166,6 +173,9 @@ def tables(results: Path) -> dict[str, str]:
     seeds = {name: figures.load(results / name) for name in EXPERIMENTS}
     made = {name: figures.table(EXPERIMENTS[name], own) for name, own in seeds.items()}
     for name in filter(seeds.get, seeds):
+        if EXPERIMENTS[name].grid:
+            tried = figures.load(results / name / tuning.FOLDER)
+            made[name] += tuning.summary(EXPERIMENTS[name], tried)
         made[name] += f"{figures.cost(seeds[name])}\n![Training curves](plots/{name}.png)\n"
     return made | {"claims": claims.table(claims.CLAIMS, seeds)}
 

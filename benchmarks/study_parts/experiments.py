@@ -15,6 +15,7 @@ class Experiment:
     numbers: tuple[str, ...] = ("success",)  # eval.json metrics; the first one is compared
     curve: str = "success"  # the metrics.jsonl metric to plot
     setup: str = ""  # a command that runs first, only to make a start for another script
+    grid: tuple[str, ...] = ()  # flags that every arm tries on dev tasks: see tuning.py
 
 
 def variants(command: str, flags: dict[str, str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from helpers import ROOT
 from scripts import SCRIPTS
 
 from benchmarks import study
-from benchmarks.study_parts import claims, figures
+from benchmarks.study_parts import claims, figures, tuning
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, Experiment
 from common.run import parse_args
 
@@ -67,6 +67,31 @@ def test_a_claim_is_judged_by_the_interval_of_its_paired_differences(after, effe
     assert claims.table([claim], {"roft-smol": seeds}).endswith(f" | {said} |\n")
 
 
+def test_each_arm_is_tested_with_the_flags_that_did_best_for_it_on_dev_tasks(tmp_path, monkeypatch):
+    dev = {  # by seed: one lucky seed does not decide
+        "ours --lr 1": (0.9, 0.1), "ours --lr 2": (0.6, 0.6),
+        "theirs --lr 1": (0.4, 0.4), "theirs --lr 2": (0.3, 0.3),
+    }  # fmt: skip
+    ran = []
+
+    def finished(words, out, threads):
+        ran.append(" ".join(words))
+        on_dev = "dev" in words
+        return arm(0, dev[" ".join(words[:3])][int(words[-1]) % 2] if on_dev else 1, success=[0])
+
+    experiment = Experiment(1, {"ours": "ours", "theirs": "theirs"}, grid=("--lr 1", "--lr 2"))
+    monkeypatch.setattr(study, "EXPERIMENTS", {"quick": experiment})
+    monkeypatch.setattr(study, "finished", finished)
+    monkeypatch.setattr(claims, "CLAIMS", [])
+    study.run(runs=tmp_path, results=tmp_path)
+    tried = [f"{trial} --eval-split dev --seed {seed}" for trial in dev for seed in tuning.SEEDS]
+    assert sorted(ran[:-2]) == sorted(tried)
+    assert ran[-2:] == ["ours --lr 2 --seed 0", "theirs --lr 1 --seed 0"]
+    assert "`--lr 1` for theirs; `--lr 2` for ours." in study.tables(tmp_path)["quick"]
+    study.run(seeds=(1,), runs=tmp_path, results=tmp_path)
+    assert len(ran) == len(tried) + 4 and list(figures.load(tmp_path / "quick")) == [0, 1]
+
+
 def test_every_claim_compares_two_rows_of_its_experiments():
     for claim in claims.CLAIMS:
         experiment = EXPERIMENTS[claim.experiment]
@@ -87,7 +112,9 @@ def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint" / "state.json").write_text('{"start": "tiny"}')
     places = {"first": tmp_path, "setup": tmp_path, "data": "c"}
-    for command in filter(None, [EXPERIMENTS[name].setup, *EXPERIMENTS[name].arms.values()]):
+    experiment = EXPERIMENTS[name]
+    arms = experiment.arms | tuning.trials(experiment).arms
+    for command in filter(None, [experiment.setup, *arms.values()]):
         file, *flags = command.format_map(places).split()
         module = SCRIPTS[file.removesuffix(".py")].module
         assert parse_args(module.Args, module.PRESETS, [*flags, "--seed", "3"]).seed == 3

@@ -1,0 +1,50 @@
+"""The same tuning for every arm: each tries a grid on dev tasks, and keeps its own best flags."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from .experiments import Experiment
+from .figures import Seed, outcome, rows
+
+SEEDS = (100, 101)  # No test run has one of these.
+FOLDER = "dev"  # among an experiment's results
+
+
+def trials(experiment: Experiment) -> Experiment:
+    """Return the experiment that has an arm for each arm and each entry of the grid."""
+    arms = {
+        f"{arm}, {flags}": f"{command} {flags} --eval-split dev"
+        for arm, command in experiment.arms.items()
+        for flags in experiment.grid
+    }
+    return replace(experiment, arms=arms)
+
+
+def best(experiment: Experiment, seeds: dict[int, Seed]) -> dict[str, str]:
+    """Return the flags that give each arm its highest compared number. The first wins a tie."""
+    tried = [rows(trials(experiment), seed) for seed in seeds.values()]
+
+    def best_of(arm: str) -> str:
+        means = [
+            fmean(outcome(seed[f"{arm}, {flags}"], experiment.numbers[0]) for seed in tried)
+            for flags in experiment.grid
+        ]
+        return experiment.grid[means.index(max(means))]
+
+    return {arm: best_of(arm) for arm in experiment.arms}
+
+
+def tuned(experiment: Experiment, seeds: dict[int, Seed]) -> Experiment:
+    if missing := set(SEEDS) - seeds.keys():
+        raise RuntimeError(f"the tuning on seed {min(missing)} has not ended")
+    chosen = best(experiment, seeds)
+    arms = {arm: f"{command} {chosen[arm]}" for arm, command in experiment.arms.items()}
+    return replace(experiment, arms=arms)
+
+
+def summary(experiment: Experiment, seeds: dict[int, Seed]) -> str:
+    """Say which arms took each entry of the grid."""
+    chosen = best(experiment, seeds)
+    takers = {flags: [arm for arm in chosen if chosen[arm] == flags] for flags in experiment.grid}
+    parts = [f"`{flags}` for {', '.join(arms) or 'none'}" for flags, arms in takers.items()]
+    return f"\nTuning chose {'; '.join(parts)}.\n"
