@@ -1012,7 +1012,7 @@ def show_loops(run: Run, episodes: list[Episode], found: list[Loops]) -> None:
             marks.append(mark(kind=kind, text=call.reply, numbers={"t": call.turn, "s": flag}))
             if chosen := better.get(call.turn):
                 note = "" if chosen.sampled.step.valid else "an invalid call, but no repeat"
-                numbers = {"t'": chosen.turn}
+                numbers = {"t'": float(chosen.turn)}
                 marks.append(mark(kind="chosen", text=chosen.reply, numbers=numbers, note=note))
     run.show(0, group, marks)
 
