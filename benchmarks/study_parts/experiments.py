@@ -47,7 +47,24 @@ AFTER_RESFT = (
     "--model {first}/resft_model --skills {first}/skills.json --stages orpo --noise-tasks 0"
 )
 
+STEP_CREDIT = {
+    "TRCA": "",
+    "TRCA, step scale": "--step-scale 5",
+    "GiGPO": "--advantage gigpo",
+    "GRPO": "--advantage grpo",
+    "GRPO, graded": "--advantage grpo --graded",
+}
+STARTS = {"rare": 0.15, "some": 0.3, "common": 0.55}  # the demonstrator's skill, by its successes
+
 EXPERIMENTS = {
+    **{
+        f"trca-{name}": Experiment(
+            10,
+            variants(f"trca.py --env webshop --model tiny --warm-skill {skill}", STEP_CREDIT),
+            grid=("--lr 1e-4", "--lr 3e-4", "--lr 1e-3"),
+        )
+        for name, skill in STARTS.items()
+    },
     "webshop": Experiment(
         3,
         {
