@@ -795,7 +795,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper swe": {"env_args": '{"shell": true}'},
     "gpu swe --data": {"env_args": '{"shell": true, "thought": true}', "max_reply_tokens": 512},
     "laptop swe --data": {  # sized so that HumanEvalFix takes under an hour
-        "env_args": '{"shell": true, "thought": true}', "max_reply_tokens": 160, "updates": 2,
+        "env_args": '{"shell": true, "thought": true}', "max_reply_tokens": 160, "updates": 8,
         "max_retrospection_tokens": 128, "dev_tasks": 16, "episodes_at_once": 50,
         "warm_start": 30, "warm_lr": 3e-4, "warm_skill": 0.8, "micro_batch_tokens": 2048,
     },
