@@ -1011,7 +1011,7 @@ def show_loops(run: Run, episodes: list[Episode], found: list[Loops]) -> None:
             kind = "rejected" if call.turn in better else "context"
             marks.append(mark(kind=kind, text=call.reply, numbers={"t": call.turn, "s": flag}))
             if chosen := better.get(call.turn):
-                note = "" if chosen.sampled.step.valid else "an invalid call, but no repeat"
+                note = "" if chosen.sampled.step.valid else "invalid, but it ends the loop"
                 numbers = {"t'": float(chosen.turn)}
                 marks.append(mark(kind="chosen", text=chosen.reply, numbers=numbers, note=note))
     run.show(0, group, marks)
@@ -1030,8 +1030,8 @@ ABOUT = About(
         "codegym --data": "The held-out tasks are our own split.",
         "--lora-rank=0": "All weights are trained, with no LoRA.",
     },
-    group_rule="We show the first that were found. Episodes whose recoveries are valid calls come "
-    "before others.",
+    group_rule="We show the first pairs that were found, and put episodes with an invalid "
+    "recovery last.",
     legend={
         "s": "1 if this call has had this result before: a loop. t is its turn",
         "rejected": "a loop's reply, which is made less likely",

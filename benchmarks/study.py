@@ -129,7 +129,7 @@ def run(
 
     Args:
         names: experiments; by default all
-        seeds: by default, all that an experiment has. With 100, it is only tuned
+        seeds: by default, all that an experiment has. For one with a grid, 100 only tunes
         jobs: seeds that run at the same time
         threads: of each
         data: a folder that holds webshop/, alfworld/ and search_qa/, for the real benchmarks
@@ -147,10 +147,11 @@ def run(
         if missing and not data and "{data}" in str(EXPERIMENTS[name].arms):
             print(f"{name} is left out: it needs --data")
             continue
-        tests += [job for job in missing if job[1] not in tuning.SEEDS]
         if missing and EXPERIMENTS[name].grid:
             tried = figures.load(results / name / tuning.FOLDER)
             trials += [(name, seed) for seed in tuning.SEEDS if seed not in tried]
+            missing = [job for job in missing if job[1] not in tuning.SEEDS]
+        tests += missing
 
     def attempt(job: tuple[str, int]) -> bool:
         try:

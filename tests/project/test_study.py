@@ -91,6 +91,10 @@ def test_each_arm_is_tested_with_the_flags_that_did_best_for_it_on_dev_tasks(tmp
     study.run(seeds=(1,), runs=tmp_path, results=tmp_path)
     assert len(ran) == len(tried) + 4 and list(figures.load(tmp_path / "quick")) == [0, 1]
 
+    study.EXPERIMENTS["no grid"] = Experiment(1, {"ours": "ours"})
+    study.run(seeds=tuning.SEEDS[:1], runs=tmp_path, results=tmp_path)
+    assert ran[len(tried) + 4 :] == ["ours --seed 100"]
+
 
 def test_every_claim_compares_two_rows_of_its_experiments():
     for claim in claims.CLAIMS:
