@@ -1,8 +1,9 @@
-"""How much do the built-in tasks' faults ask of an agent? Success of scripted ways to meet them.
+"""How much do an environment's faults ask of an agent? Success of scripted ways to meet them.
 
 python benchmarks/fault_policies.py
 
-It needs no model. Every policy knows the calls that solve its task when nothing fails.
+It needs a demonstrator, and no model. Every policy knows the calls that solve its task when nothing
+fails.
 """
 
 import sys
@@ -36,10 +37,12 @@ def main(
     tasks: int = 1000,
     fault_rate: float = Args.fault_rate,
     max_turns: int = PRESETS["laptop"]["max_turns"],
+    env: str = Args.env,
+    data: str | None = None,
 ) -> dict[str, float]:
     faults = partial(inject, rate=fault_rate)
     wins: dict[str, list[bool]] = {name: [] for name in [*POLICIES, "expert"]}
-    with Environments("tools") as envs:
+    with Environments(env, data=data) as envs:
         held_out = envs.tasks("test")[:tasks]
         for first in range(0, len(held_out), 50):
             batch = held_out[first : first + 50]

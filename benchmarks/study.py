@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.study_parts import claims, figures, tuning
-from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START
+from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, words_of
 from cleanagent.commands import plots
 from cleanagent.commands.compare import choose
 from cleanagent.commands.results import record
@@ -84,20 +84,17 @@ def from_known_start(words: list[str], out: Path, threads: int, before: Any) -> 
 def run_seed(name: str, seed: int, runs: Path, results: Path, data: Path, threads: int) -> None:
     """Run a seed's arms. Save all of their results or none, so that they share one warm start."""
     experiment, folder, stored = EXPERIMENTS[name], runs / name / str(seed), results / name
-    if experiment.grid and seed in tuning.SEEDS:
+    if experiment.grid and seed in experiment.tuning_seeds:
         experiment, stored = tuning.trials(experiment), stored / tuning.FOLDER
     elif experiment.grid:
         experiment = tuning.tuned(experiment, figures.load(stored / tuning.FOLDER))
     places = {"data": str(data), "setup": str(folder / "setup")}
-
-    def words_of(command: str) -> list[str]:
-        return [*(word.format_map(places) for word in command.split()), "--seed", str(seed)]
-
+    seeded = ["--seed", str(seed)]
     if experiment.setup:
-        run_arm(words_of(experiment.setup), folder / "setup", threads)
+        run_arm(words_of(experiment.setup, places) + seeded, folder / "setup", threads)
     records: dict[str, dict[str, Any]] = {}
     for arm, command in experiment.arms.items():
-        out, words = folder / re.sub(r"\W+", "-", arm.lower()), words_of(command)
+        out, words = folder / re.sub(r"\W+", "-", arm.lower()), words_of(command, places) + seeded
         if SAME_START in command:
             before = next(iter(records.values()))["eval"]["before"]
             numbers = from_known_start(words, out, threads, before)
@@ -132,7 +129,7 @@ def run(
         seeds: by default, all that an experiment has. For one with a grid, 100 only tunes
         jobs: seeds that run at the same time
         threads: of each
-        data: a folder that holds webshop/, alfworld/ and search_qa/, for the real benchmarks
+        data: a folder that holds the real benchmarks' files, as docs/results.md lists them
         runs: where the run folders go
         results: where each seed's figures go
     """
@@ -148,9 +145,12 @@ def run(
             print(f"{name} is left out: it needs --data")
             continue
         if missing and EXPERIMENTS[name].grid:
-            tried = figures.load(results / name / tuning.FOLDER)
-            trials += [(name, seed) for seed in tuning.SEEDS if seed not in tried]
-            missing = [job for job in missing if job[1] not in tuning.SEEDS]
+            tried, own = (
+                figures.load(results / name / tuning.FOLDER),
+                EXPERIMENTS[name].tuning_seeds,
+            )
+            trials += [(name, seed) for seed in own if seed not in tried]
+            missing = [job for job in missing if job[1] not in own]
         tests += missing
 
     def attempt(job: tuple[str, int]) -> bool:

@@ -1,10 +1,14 @@
 """The study's experiments. An arm is a command without its seed and output folder.
 
 In a command, {first} and {setup} are the run folders of the experiment's first arm and of its
-setup, and {data} is the study's --data. Arms of the same script share one cached warm start.
+setup, {data} is the study's --data, and {parts} is this folder. Arms of the same script share one
+cached warm start.
 """
 
+import re
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -16,6 +20,14 @@ class Experiment:
     curve: str = "success"  # the metrics.jsonl metric to plot
     setup: str = ""  # a command that runs first, only to make a start for another script
     grid: tuple[str, ...] = ()  # flags that every arm tries on dev tasks: see tuning.py
+    tuning_seeds: tuple[int, ...] = (100, 101)  # No test run has one of these.
+    on_dev: str = "--eval-split dev"  # further flags of those tries
+
+
+def words_of(command: str, places: dict[str, str]) -> list[str]:
+    """Split a command as a shell does, and fill in its folders."""
+    places = places | {"parts": str(Path(__file__).parent)}
+    return [re.sub(r"\{(\w+)\}", lambda name: places[name[1]], w) for w in shlex.split(command)]
 
 
 def variants(command: str, flags: dict[str, str]) -> dict[str, str]:
@@ -47,6 +59,23 @@ AFTER_RESFT = (
     "--model {first}/resft_model --skills {first}/skills.json --stages orpo --noise-tasks 0"
 )
 
+MEMORY = (
+    "agent_reflex.py --preset zero --env {parts}/memory_server.py:Memory --data {data}/mcp "
+    "--fault-rate 0.5 --max-turns 4 --max-reply-tokens 64 --eval-tasks 60 --noise-tasks 21 "
+    "--dev-tasks 0"
+)
+# Agent-Reflex plays about 12 batches: 3 of attempts, 6 of branches and retries, and 3 of RL.
+GIVEN_CARD = f"{SAME_START} --batches 3 --updates 3 --skills {{parts}}/cards"
+RECOVERY = {
+    "Agent-Reflex": "--batches 3 --updates 3",
+    "another card": f"{GIVEN_CARD}/desk.json",
+    "no card": f"{GIVEN_CARD}/none.json --no-opd",
+    "SFT": f"{SAME_START} --stages resft orpo --batches 12 --no-sr --no-kr --no-ur --updates 0 "
+    "--no-opd",
+    # Three quarters of Agent-Reflex's episodes have faults too.
+    "GRPO": f"{SAME_START} --stages orpo --updates 12 --noisy-share 0.75 --no-opd",
+}
+
 STEP_CREDIT = {
     "TRCA": "",
     "TRCA, step scale": "--step-scale 5",
@@ -57,6 +86,15 @@ STEP_CREDIT = {
 STARTS = {"rare": 0.15, "some": 0.3, "common": 0.55}  # the demonstrator's skill, by its successes
 
 EXPERIMENTS = {
+    "agent_reflex-mcp": Experiment(
+        3,
+        variants(MEMORY, RECOVERY),
+        numbers=("noisy_success", "unseen_fault", "unseen_noise", "success"),
+        curve="noisy_success",
+        grid=("--lr 5e-5 --resft-lr 5e-4", "--lr 2e-4 --resft-lr 2e-4"),
+        tuning_seeds=(100,),
+        on_dev="--eval-split dev --eval-tasks 36 --noise-tasks 0",
+    ),
     **{
         f"trca-{name}": Experiment(
             10,

@@ -27,13 +27,15 @@ def rows(experiment: Experiment, seed: Seed) -> dict[str, dict[str, Any]]:
             shown |= {label: phases[phase] for phase, label in STAGES.items() if phase in phases}
         last = phases.get("after", phases["before"])  # An eval-only run has no "after".
         shown[arm] = last | training(seed[arm]["curves"])
-    return {label: phase | unseen_fault(phase) for label, phase in shown.items()}
+    return {label: phase | unseen(phase) for label, phase in shown.items()}
 
 
-def unseen_fault(phase: dict[str, Any]) -> dict[str, float]:
-    """Agent-Reflex's success after an error whose words are in no training episode."""
-    result = phase.get("noise", {}).get("tool: fault")
-    return {"unseen_fault": result["success"]} if result else {}
+def unseen(phase: dict[str, Any]) -> dict[str, float]:
+    """Agent-Reflex's success after an error in new words, and its mean over all kinds of noise."""
+    kinds = {kind: result["success"] for kind, result in phase.get("noise", {}).items()}
+    if not kinds:
+        return {}
+    return {"unseen_fault": kinds["tool: fault"], "unseen_noise": fmean(kinds.values())}
 
 
 def training(curves: dict[str, list[float | None]]) -> dict[str, float]:

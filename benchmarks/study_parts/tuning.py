@@ -6,14 +6,13 @@ from statistics import fmean
 from .experiments import Experiment
 from .figures import Seed, outcome, rows
 
-SEEDS = (100, 101)  # No test run has one of these.
 FOLDER = "dev"  # among an experiment's results
 
 
 def trials(experiment: Experiment) -> Experiment:
     """Return the experiment that has an arm for each arm and each entry of the grid."""
     arms = {
-        f"{arm}, {flags}": f"{command} {flags} --eval-split dev"
+        f"{arm}, {flags}": f"{command} {flags} {experiment.on_dev}"
         for arm, command in experiment.arms.items()
         for flags in experiment.grid
     }
@@ -35,7 +34,7 @@ def best(experiment: Experiment, seeds: dict[int, Seed]) -> dict[str, str]:
 
 
 def tuned(experiment: Experiment, seeds: dict[int, Seed]) -> Experiment:
-    if missing := set(SEEDS) - seeds.keys():
+    if missing := set(experiment.tuning_seeds) - seeds.keys():
         raise RuntimeError(f"the tuning on seed {min(missing)} has not ended")
     chosen = best(experiment, seeds)
     arms = {arm: f"{command} {chosen[arm]}" for arm, command in experiment.arms.items()}

@@ -9,7 +9,7 @@ from scripts import SCRIPTS
 
 from benchmarks import study
 from benchmarks.study_parts import claims, figures, tuning
-from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, Experiment
+from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, Experiment, words_of
 from common.run import parse_args
 
 
@@ -84,7 +84,7 @@ def test_each_arm_is_tested_with_the_flags_that_did_best_for_it_on_dev_tasks(tmp
     monkeypatch.setattr(study, "finished", finished)
     monkeypatch.setattr(claims, "CLAIMS", [])
     study.run(runs=tmp_path, results=tmp_path)
-    tried = [f"{trial} --eval-split dev --seed {seed}" for trial in dev for seed in tuning.SEEDS]
+    tried = [f"{trial} --eval-split dev --seed {seed}" for trial in dev for seed in (100, 101)]
     assert sorted(ran[:-2]) == sorted(tried)
     assert ran[-2:] == ["ours --lr 2 --seed 0", "theirs --lr 1 --seed 0"]
     assert "`--lr 1` for theirs; `--lr 2` for ours." in study.tables(tmp_path)["quick"]
@@ -92,7 +92,7 @@ def test_each_arm_is_tested_with_the_flags_that_did_best_for_it_on_dev_tasks(tmp
     assert len(ran) == len(tried) + 4 and list(figures.load(tmp_path / "quick")) == [0, 1]
 
     study.EXPERIMENTS["no grid"] = Experiment(1, {"ours": "ours"})
-    study.run(seeds=tuning.SEEDS[:1], runs=tmp_path, results=tmp_path)
+    study.run(seeds=(100,), runs=tmp_path, results=tmp_path)
     assert ran[len(tried) + 4 :] == ["ours --seed 100"]
 
 
@@ -115,11 +115,11 @@ def test_the_docs_tables_are_those_of_the_stored_figures():
 def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
     (tmp_path / "checkpoint").mkdir()
     (tmp_path / "checkpoint" / "state.json").write_text('{"start": "tiny"}')
-    places = {"first": tmp_path, "setup": tmp_path, "data": "c"}
+    places = {"first": str(tmp_path), "setup": str(tmp_path), "data": "c"}
     experiment = EXPERIMENTS[name]
     arms = experiment.arms | tuning.trials(experiment).arms
     for command in filter(None, [experiment.setup, *arms.values()]):
-        file, *flags = command.format_map(places).split()
+        file, *flags = words_of(command, places)
         module = SCRIPTS[file.removesuffix(".py")].module
         assert parse_args(module.Args, module.PRESETS, [*flags, "--seed", "3"]).seed == 3
 
