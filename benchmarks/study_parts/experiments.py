@@ -91,7 +91,11 @@ EXPERIMENTS = {
         variants(MEMORY, RECOVERY),
         numbers=("noisy_success", "unseen_fault", "unseen_noise", "success"),
         curve="noisy_success",
-        grid=("--lr 5e-5 --resft-lr 5e-4", "--lr 2e-4 --resft-lr 2e-4"),
+        grid=(
+            "--lr 5e-5 --resft-lr 5e-4",
+            "--lr 1e-4 --resft-lr 1e-3",
+            "--lr 2e-4 --resft-lr 2e-4",
+        ),
         tuning_seeds=(100,),
         on_dev="--eval-split dev --eval-tasks 36 --noise-tasks 0",
     ),
