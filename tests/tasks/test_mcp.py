@@ -11,13 +11,14 @@ from unittest.mock import patch
 
 import psutil
 import pytest
-from helpers import command, eventually, everything, lines, running, say, stored_text
+from helpers import ROOT, command, eventually, everything, lines, running, say, stored_text
 from scripts import one_script
 from speaking import FLAGS, speak_for_the_model
 
 from cleanagent.commands.building.tool_list import read_tools
 from common import Environments, Step, UserError, succeeded
 from common.run import Run
+from common.run.warm.demonstrations import demonstrate
 
 pytestmark = pytest.mark.skipif(not find_spec("mcp"), reason="needs the mcp extra")
 SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
@@ -288,3 +289,17 @@ def test_build_lists_a_live_servers_tools_and_calls_none(tmp_path):
     assert not call.called and eventually(lambda: not running(database))
     with pytest.raises(ConnectionError, match="the disk is not mounted"):
         read_tools(json.dumps({"command": [*SERVER, database], "env": {"DOWN_IF": database}}))
+
+
+def test_the_studys_episodes_share_a_server_and_no_state(memory):
+    env = f"{ROOT}/benchmarks/study_parts/memory_server.py:Memory"
+    with Environments(env, data=str(memory.parents[2])) as envs:
+        tasks = [*envs.tasks("train")[:3], *envs.tasks("test")[:3]]
+        episodes = envs.start(tasks * 2, [0] * 12)
+        (server,) = set(envs.each(episodes, lambda env, i: env.server).values())
+        experts, idlers = episodes[:6], episodes[6:]
+        demonstrate(envs, experts, 1, max_turns=2)
+        say(envs, idlers, ["Done."] * 6)
+        server.close()
+        assert all(map(succeeded, experts)) and not any(map(succeeded, idlers))
+        assert len({tool for episode in experts for tool in episode.tools}) == 6
