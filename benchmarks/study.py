@@ -24,7 +24,7 @@ import tyro
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.study_parts import claims, figures, tuning
+from benchmarks.study_parts import claims, figures, headlines, tuning
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, words_of
 from cleanagent.commands import plots
 from cleanagent.commands.compare import choose
@@ -32,6 +32,7 @@ from cleanagent.commands.results import record
 from common import plain_errors
 
 RESULTS = ROOT / "benchmarks" / "results"
+PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md"]  # These hold the study's tables.
 
 
 def processor() -> str:
@@ -170,7 +171,7 @@ def run(
 
 
 def tables(results: Path) -> dict[str, str]:
-    """Return one table for each experiment, and one of the papers' claims."""
+    """Return one table for each experiment, one of the papers' claims, and the README's."""
     seeds = {name: figures.load(results / name) for name in EXPERIMENTS}
     made = {name: figures.table(EXPERIMENTS[name], own) for name, own in seeds.items()}
     for name in filter(seeds.get, seeds):
@@ -178,7 +179,10 @@ def tables(results: Path) -> dict[str, str]:
             tried = figures.load(results / name / tuning.FOLDER)
             made[name] += tuning.summary(EXPERIMENTS[name], tried)
         made[name] += f"{figures.cost(seeds[name])}\n![Training curves](plots/{name}.png)\n"
-    return made | {"claims": claims.table(claims.CLAIMS, seeds)}
+    return made | {
+        "claims": claims.table(claims.CLAIMS, seeds),
+        "headlines": headlines.table(seeds),
+    }
 
 
 def report(results: Path = RESULTS) -> None:
@@ -190,8 +194,11 @@ def report(results: Path = RESULTS) -> None:
             arms = {arm: [seed[arm] for seed in seeds.values()] for arm in experiment.arms}
             folder = ROOT / "docs" / "plots" if ours else results
             plots.draw(arms, [experiment.curve], name, folder / f"{name}.png")
-    for page in (ROOT / "docs").glob("*.md") if ours else []:
-        page.write_text(figures.fill(page.read_text("utf-8"), made), "utf-8")
+    if ours:
+        stored = {name: figures.load(results / name) for name in EXPERIMENTS}
+        headlines.draw(stored, ROOT / "docs" / "plots" / "methods.png")
+        for page in PAGES:
+            page.write_text(figures.fill(page.read_text("utf-8"), made), "utf-8")
 
 
 @plain_errors()

@@ -25,11 +25,15 @@ with Path(__file__).with_suffix(".csv").open(encoding="utf-8", newline="") as fi
     CLAIMS = [Claim(**row) for row in csv.DictReader(file)]
 
 
+def difference(gaps: list[float]) -> str:
+    return "{:+.1f} ± {:.1f}".format(*interval(gaps)) if len(gaps) > 1 else f"{gaps[0]:+.1f}"
+
+
 def judge(gaps: list[float], effect: float | None) -> list[str]:
     """Return the mean per-seed difference with its 95% interval, and whether that interval
     excludes 0 and the paper's effect."""
     if len(gaps) < 2:
-        return [f"{gaps[0]:+.1f}", "one seed only"] if gaps else ["", "not run"]
+        return [difference(gaps), "one seed only"] if gaps else ["", "not run"]
     mean, half = interval(gaps)
     verdict = "**held**" if mean > half else "**reversed**" if mean < -half else "no clear gain"
     if effect is None:
@@ -40,7 +44,7 @@ def judge(gaps: list[float], effect: float | None) -> list[str]:
         size = f", and above the paper's {effect:g}"
     else:
         size = f", and the paper's {effect:g} is possible"
-    return [f"{mean:+.1f} ± {half:.1f}", verdict + size]
+    return [difference(gaps), verdict + size]
 
 
 def table(claims: list[Claim], results: dict[str, dict[int, Seed]]) -> str:

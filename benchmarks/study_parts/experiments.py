@@ -53,12 +53,6 @@ LOOPS: dict[str, Any] = {
     "curve": "margin",
 }
 
-# GRPO gets as many episodes as Agent-Reflex's three stages use in total.
-REFLEX, CLEAN_GRPO = "agent_reflex.py", "--stages orpo --noisy-share 0 --no-opd --noise-tasks 0"
-AFTER_RESFT = (
-    "--model {first}/resft_model --skills {first}/skills.json --stages orpo --noise-tasks 0"
-)
-
 MEMORY = (
     "agent_reflex.py --preset zero --env {parts}/memory_server.py:Memory --data {data}/mcp "
     "--fault-rate 0.5 --max-turns 4 --max-reply-tokens 64 --eval-tasks 60 --noise-tasks 21 "
@@ -119,12 +113,10 @@ EXPERIMENTS = {
     "webshop-long": Experiment(
         1, {"CoPE": f"cope.py {WEBSHOP} --updates 70"}, numbers=("success", "score")
     ),
-    "alfworld": Experiment(1, {"TRCA": f"trca.py {ALFWORLD}"}),
     "alfworld-methods": Experiment(
         2,
         {  # CoPE's start is the shared one, so that its forecasts are lists, as in the paper.
             "CoPE": f"cope.py {ALFWORLD} --max-turns 25",
-            "TRCA": f"trca.py {ALFWORLD} {SAME_START}",
             "GRPO": f"cope.py {ALFWORLD} --max-turns 25 --aux none {SAME_START}",
         },
     ),
@@ -137,21 +129,9 @@ EXPERIMENTS = {
         setup=f"trca.py {ALFWORLD} --eval-only --eval-split dev --eval-tasks 2",
         **LOOPS,
     ),
-    "musique": Experiment(
-        1, {"TRCA": "trca.py --env searchqa --data {data}/search_qa/musique_train.json"}
-    ),
     "deloop-smol": Experiment(3, variants("deloop.py", DELOOP), **LOOPS),
     "roft-smol": Experiment(
         3, {"ROFT": "roft.py", "GRPO": f"cope.py --aux none --env swe {SAME_START}"}
-    ),
-    "agent_reflex-smol": Experiment(
-        3,
-        {
-            "Agent-Reflex": REFLEX,
-            "GRPO": f"{REFLEX} {CLEAN_GRPO} --updates 21 --lr 5e-5",
-            "no OPD": f"{REFLEX} {AFTER_RESFT} --no-opd",
-        },
-        numbers=("noisy_success", "unseen_fault", "success"),
     ),
     "cope-reductions": Experiment(
         5, variants("cope.py --model tiny --eval-split dev --no-invalid-filter", REDUCTIONS)

@@ -45,5 +45,5 @@ def summary(experiment: Experiment, seeds: dict[int, Seed]) -> str:
     """Say which arms took each entry of the grid."""
     chosen = best(experiment, seeds)
     takers = {flags: [arm for arm in chosen if chosen[arm] == flags] for flags in experiment.grid}
-    parts = [f"`{flags}` for {' and '.join(arms)}" for flags, arms in takers.items() if arms]
-    return f"\nTuning chose {'; '.join(parts)}.\n"
+    parts = [f"`{flags}` ({'; '.join(arms)})" for flags, arms in takers.items() if arms]
+    return f"\nTuning chose {' and '.join(parts)}.\n"

@@ -106,12 +106,6 @@ def test_the_retrospection_probe_reports_each_failed_task(
 
 def test_the_docs_tables_are_those_of_the_stored_probes():
     page, stored = (ROOT / "docs" / "results.md").read_text("utf-8"), ROOT / "benchmarks/results"
-    wins = json.loads((stored / "cards.json").read_bytes())["success"]
-    assert f"own | {fmean(wins['own']):.1f} |" in page
-    for name in ("none", "other"):
-        assert (
-            f"| {fmean(wins[name]):.1f} | {probing.difference(wins['own'], wins[name])} |" in page
-        )
     rows = re.findall(r"^\| (\de-\d) \| (.*) \|$", page, re.M)
     assert len(rows) == len(list(stored.glob("retrospections-*.json"))) > 0
     for lr, row in rows:

@@ -79,6 +79,7 @@ def test_every_contender_for_the_loss_finds_the_same_gradient(args, device, monk
 
 @needs_trl
 @pytest.mark.slow
+@pytest.mark.long
 def test_trl_finds_our_gradient_on_our_tokens_and_another_loss_is_refused(args):
     figures, ratios = speed.step_part(args, 1, TRL)
     assert figures["trl"]["grad_norm"] == pytest.approx(figures["ours"]["grad_norm"], rel=1e-3)
@@ -89,6 +90,7 @@ def test_trl_finds_our_gradient_on_our_tokens_and_another_loss_is_refused(args):
 
 @needs_trl
 @pytest.mark.slow
+@pytest.mark.long
 def test_trl_finds_our_dpo_and_ipo_losses_and_another_beta_is_refused(args, monkeypatch):
     figures, _ = speed.dpo_part(args, 1, TRL)
     assert abs(figures["ours"]["loss"] - math.log(2)) > 1e-4
@@ -102,6 +104,7 @@ def test_trl_finds_our_dpo_and_ipo_losses_and_another_beta_is_refused(args, monk
 
 @needs_trl
 @pytest.mark.slow
+@pytest.mark.long
 def test_trl_finds_our_sft_loss_and_a_sum_for_the_mean_is_refused(args, monkeypatch):
     figures, _ = speed.sft_part(args, 1, TRL)
     assert figures["ours"]["loss"] == pytest.approx(figures["trl"]["loss"], rel=1e-5)

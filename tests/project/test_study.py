@@ -8,7 +8,7 @@ from helpers import ROOT
 from scripts import SCRIPTS
 
 from benchmarks import study
-from benchmarks.study_parts import claims, figures, tuning
+from benchmarks.study_parts import claims, figures, headlines, tuning
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, Experiment, words_of
 from common.run import parse_args
 
@@ -87,7 +87,7 @@ def test_each_arm_is_tested_with_the_flags_that_did_best_for_it_on_dev_tasks(tmp
     tried = [f"{trial} --eval-split dev --seed {seed}" for trial in dev for seed in (100, 101)]
     assert sorted(ran[:-2]) == sorted(tried)
     assert ran[-2:] == ["ours --lr 2 --seed 0", "theirs --lr 1 --seed 0"]
-    assert "`--lr 1` for theirs; `--lr 2` for ours." in study.tables(tmp_path)["quick"]
+    assert "`--lr 1` (theirs) and `--lr 2` (ours)." in study.tables(tmp_path)["quick"]
     study.run(seeds=(1,), runs=tmp_path, results=tmp_path)
     assert len(ran) == len(tried) + 4 and list(figures.load(tmp_path / "quick")) == [0, 1]
 
@@ -105,7 +105,7 @@ def test_every_claim_compares_two_rows_of_its_experiments():
 
 def test_the_docs_tables_are_those_of_the_stored_figures():
     stored = study.tables(study.RESULTS)
-    pages = [page.read_text() for page in (ROOT / "docs").glob("*.md")]
+    pages = [page.read_text("utf-8") for page in study.PAGES]
     assert all(figures.fill(page, stored) == page for page in pages)
     shown = re.findall(r"<!-- study: (\S+)", "".join(pages))
     assert sorted(shown) == sorted(stored)
@@ -125,6 +125,7 @@ def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_study_that_stopped_goes_on_and_repeats_nothing(
     model_folder, tmp_path, monkeypatch, capsys
 ):
@@ -154,6 +155,7 @@ def test_a_study_that_stopped_goes_on_and_repeats_nothing(
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_arm_that_skips_the_starts_evaluation_ends_as_a_whole_run_does(
     model_folder, tmp_path, monkeypatch
 ):
@@ -170,6 +172,7 @@ def test_an_arm_that_skips_the_starts_evaluation_ends_as_a_whole_run_does(
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_arm_can_start_from_the_model_that_a_setup_made(model_folder, tmp_path, monkeypatch):
     command = " ".join(["cope.py", *SCRIPTS["cope"].flags, "--eval-only"])
     taught = f"--env {ROOT}/tests/toy_envs.py:TaughtCoin --warm-start 2"
@@ -183,16 +186,12 @@ def test_an_arm_can_start_from_the_model_that_a_setup_made(model_folder, tmp_pat
     assert list(figures.load(tmp_path / "results" / "quick")[0]) == ["arm"]
 
 
-def test_the_claim_on_faults_is_judged_by_a_fault_that_training_never_had():
-    seeds = figures.load(study.RESULTS / "agent_reflex-smol")
-    (claim,) = (claim for claim in claims.CLAIMS if "AgentNoiseBench" in claim.paper)
-    before, after = (
-        sum(s["Agent-Reflex"]["eval"][p]["noise"]["tool: fault"]["success"] for s in seeds.values())
-        for p in ("before", "after")
-    )
-    assert f"| {100 * (after - before) / 3:+.1f} ±" in claims.table(
-        [claim], {claim.experiment: seeds}
-    )
+def test_unseen_noise_is_the_mean_over_its_kinds():
+    seed = arm(0.1, 0.9)
+    seed["eval"]["after"]["noise"] = {"tool: fault": {"success": 0.2}, "user": {"success": 0.6}}
+    shown = figures.rows(Experiment(1, {"ours": ""}), {"ours": seed})
+    assert (shown["ours"]["unseen_fault"], shown["ours"]["unseen_noise"]) == (0.2, 0.4)
+    assert "unseen_noise" not in shown["start"]
 
 
 def test_the_readme_gives_the_speed_against_trls_best_setting():
@@ -202,15 +201,13 @@ def test_the_readme_gives_the_speed_against_trls_best_setting():
     assert f"[{min(ratios, key=float)} times as fast]" in (ROOT / "README.md").read_text("utf-8")
 
 
-def test_the_readmes_headline_figures_are_those_of_the_stored_seeds():
-    readme = (ROOT / "README.md").read_text("utf-8")
-    headlines = re.findall(r"^\| \[(.+?)\]\(docs/results.md#(.+?)\) \|(.*)\|$", readme, re.M)
-    assert len(headlines) == 7
-    for method, name, rest in headlines:
-        seeds = figures.load(study.RESULTS / name)
-        table = [row.split(" | ") for row in figures.table(EXPERIMENTS[name], seeds).splitlines()]
-        at = 2 if len(seeds) > 1 else 1  # the sampled mean, with the greedy one after it
-        means = {row[0].lstrip("| "): f"{row[at]} ({row[at + 1].rstrip(' |')})" for row in table}
-        _, count, start, after, baseline = (cell.strip() for cell in rest.split("|"))
-        assert (int(count), start, after) == (len(seeds), means["start"], means[method])
-        assert baseline.split(", ")[0] == means[baseline.split()[2]]
+def test_a_headline_sets_the_method_beside_its_start_and_baseline():
+    seeds = {i: {"ROFT": arm(0.1, a), "GRPO": arm(0.1, 0.4)} for i, a in enumerate([0.5, 0.6, 0.7])}
+    (line,) = headlines.table({"roft-smol": seeds}).splitlines()[2:]
+    assert line.endswith("| 3 | 10 (5) | 40 (20), GRPO | 60 (30) | +20.0 ± 24.8 |")
+
+
+def test_a_commands_folders_are_filled_in_and_its_json_stays_whole():
+    command = """a.py --data {data}/x --env-args '{"thought": true}'"""
+    words = words_of(command, {"data": "my files"})
+    assert words == ["a.py", "--data", "my files/x", "--env-args", '{"thought": true}']
