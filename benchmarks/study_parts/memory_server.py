@@ -41,7 +41,7 @@ def request(tool: str, rng: random.Random) -> tuple[list[dict[str, Any]], str, d
     person = {"entityType": "person", "observations": [old_note]}
     graph = [{"type": "entity", "name": name, **person} for name in (one, two)]
     relation = 'the relation "{relationType}" from {from} to {to}'.format_map
-    text, arguments = {
+    requests: dict[str, tuple[str, dict[str, Any]]] = {
         "create_entities": (
             f'Create the entity {new}, of type "person", with the observation "{old_note}".',
             {"entities": [{"name": new, **person}]},
@@ -57,8 +57,8 @@ def request(tool: str, rng: random.Random) -> tuple[list[dict[str, Any]], str, d
             {"deletions": [{"entityName": one, "observations": [old_note]}]},
         ),
         "create_relations": (f"Create {relation(link)}.", {"relations": [link]}),
-    }[tool]
-    return [*graph, {"type": "relation", **old_link}], text, arguments
+    }
+    return [*graph, {"type": "relation", **old_link}], *requests[tool]
 
 
 class Memory(ToolUse):
