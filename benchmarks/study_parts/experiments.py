@@ -19,9 +19,10 @@ class Experiment:
     numbers: tuple[str, ...] = ("success",)  # eval.json metrics; the first one is compared
     curve: str = "success"  # the metrics.jsonl metric to plot
     setup: str = ""  # a command that runs first, only to make a start for another script
-    grid: tuple[str, ...] = ()  # flags that every arm tries on dev tasks: see tuning.py
+    grid: tuple[str, ...] = ()  # flags that every trained arm tries on dev tasks: see tuning.py
     tuning_seeds: tuple[int, ...] = (100, 101)  # No test run has one of these.
     on_dev: str = "--eval-split dev"  # further flags of those tries
+    tuned_by: str = ""  # the metric that the best try has most of; by default the compared one
 
 
 def words_of(command: str, places: dict[str, str]) -> list[str]:

@@ -27,7 +27,10 @@ def rows(experiment: Experiment, seed: Seed) -> dict[str, dict[str, Any]]:
             shown |= {label: phases[phase] for phase, label in STAGES.items() if phase in phases}
         last = phases.get("after", phases["before"])  # An eval-only run has no "after".
         shown[arm] = last | training(seed[arm]["curves"])
-    return {label: phase | unseen(phase) for label, phase in shown.items()}
+    return {
+        label: phase | unseen(phase) | loop_free(phase) | lengths(phase, shown["start"])
+        for label, phase in shown.items()
+    }
 
 
 def unseen(phase: dict[str, Any]) -> dict[str, float]:
@@ -36,6 +39,20 @@ def unseen(phase: dict[str, Any]) -> dict[str, float]:
     if not kinds:
         return {}
     return {"unseen_fault": kinds["tool: fault"], "unseen_noise": fmean(kinds.values())}
+
+
+def loop_free(phase: dict[str, Any]) -> dict[str, float]:
+    """The share of episodes that succeed with no loop. A collapsed agent has few loops too."""
+    if "loop_rate" not in phase:
+        return {}
+    failures = phase["failure_rate_loop_free"] or 0  # None if every episode loops
+    return {"loop_free_success": (1 - phase["loop_rate"]) * (1 - failures)}
+
+
+def lengths(phase: dict[str, Any], start: dict[str, Any]) -> dict[str, float]:
+    """An episode's turns and reply tokens, relative to the start's."""
+    names = {"relative_turns": "steps", "relative_tokens": "reply_tokens"}
+    return {new: phase[name] / start[name] for new, name in names.items() if name in phase}
 
 
 def training(curves: dict[str, list[float | None]]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib import import_module
 
 import pytest
 from helpers import ROOT
@@ -96,6 +97,29 @@ def test_each_arm_is_tested_with_the_flags_that_did_best_for_it_on_dev_tasks(tmp
     assert ran[len(tried) + 4 :] == ["ours --seed 100"]
 
 
+def test_tuning_skips_an_arm_that_is_not_trained_and_is_not_won_by_a_collapse():
+    def looping(rate, failures):
+        phase = {"loop_rate": rate, "failure_rate_loop_free": failures}
+        return {"eval": {"before": phase}, "curves": {}}
+
+    arms = {"ours": "ours", "blocker": "ours --eval-only"}
+    experiment = Experiment(
+        1, arms, grid=("1", "2", "3"), tuning_seeds=(100,), tuned_by="loop_free_success"
+    )
+    dev = {"ours, 1": looping(1, None), "ours, 2": looping(0.3, 0.1), "ours, 3": looping(0, 0.9)}
+    assert tuning.trials(experiment).arms.keys() == dev.keys()
+    assert figures.loop_free(dev["ours, 2"]["eval"]["before"]) == {"loop_free_success": 0.7 * 0.9}
+    assert tuning.tuned(experiment, {100: dev}).arms == arms | {"ours": "ours 2"}
+
+
+def test_an_episodes_length_is_relative_to_the_starts():
+    seed = arm(0.1, 0.9)
+    seed["eval"]["before"] |= {"steps": 5, "reply_tokens": 200}
+    seed["eval"]["after"] |= {"steps": 4, "reply_tokens": 100}
+    ours = figures.rows(Experiment(1, {"ours": ""}), {"ours": seed})["ours"]
+    assert (ours["relative_turns"], ours["relative_tokens"]) == (0.8, 0.5)
+
+
 def test_every_claim_compares_two_rows_of_its_experiments():
     for claim in claims.CLAIMS:
         experiment = EXPERIMENTS[claim.experiment]
@@ -120,7 +144,7 @@ def test_every_arm_is_a_command_that_its_script_takes(name, tmp_path):
     arms = experiment.arms | tuning.trials(experiment).arms
     for command in filter(None, [experiment.setup, *arms.values()]):
         file, *flags = words_of(command, places)
-        module = SCRIPTS[file.removesuffix(".py")].module
+        module = import_module(file.removesuffix(".py").replace("/", "."))
         assert parse_args(module.Args, module.PRESETS, [*flags, "--seed", "3"]).seed == 3
 
 
