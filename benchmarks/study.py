@@ -24,7 +24,7 @@ import tyro
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.study_parts import claims, figures, headlines, tuning
+from benchmarks.study_parts import claims, figures, headlines, lessons, tuning
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, words_of
 from cleanagent.commands import plots
 from cleanagent.commands.compare import choose
@@ -32,7 +32,8 @@ from cleanagent.commands.results import record
 from common import plain_errors
 
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md"]  # These hold the study's tables.
+# These hold the study's tables.
+PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "lessons.md"]
 
 
 def processor() -> str:
@@ -171,7 +172,7 @@ def run(
 
 
 def tables(results: Path) -> dict[str, str]:
-    """Return one table for each experiment, one of the papers' claims, and the README's."""
+    """Return a table for each experiment and lesson, one of the claims, and the README's."""
     seeds = {name: figures.load(results / name) for name in EXPERIMENTS}
     made = {name: figures.table(EXPERIMENTS[name], own) for name, own in seeds.items()}
     for name in filter(seeds.get, seeds):
@@ -179,6 +180,8 @@ def tables(results: Path) -> dict[str, str]:
             tried = figures.load(results / name / tuning.FOLDER)
             made[name] += tuning.summary(EXPERIMENTS[name], tried)
         made[name] += f"{figures.cost(seeds[name])}\n![Training curves](plots/{name}.png)\n"
+    for lesson, (name, arms) in lessons.LESSONS.items():
+        made[lesson] = lessons.block(name, arms, seeds.get(name, {}))
     return made | {
         "claims": claims.table(claims.CLAIMS, seeds),
         "headlines": headlines.table(seeds),
@@ -190,7 +193,7 @@ def report(results: Path = RESULTS) -> None:
     made, ours = tables(results), results.resolve() == RESULTS
     print("\n".join(f"{name}\n{table}" for name, table in made.items()))
     for name, experiment in EXPERIMENTS.items():
-        if seeds := figures.load(results / name):
+        if name not in lessons.LESSONS and (seeds := figures.load(results / name)):
             arms = {arm: [seed[arm] for seed in seeds.values()] for arm in experiment.arms}
             folder = ROOT / "docs" / "plots" if ours else results
             plots.draw(arms, [experiment.curve], name, folder / f"{name}.png")
