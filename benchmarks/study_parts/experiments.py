@@ -138,7 +138,7 @@ EXPERIMENTS = {
         3,
         variants(
             "agent_reflex.py --model tiny --noise-tasks 0",
-            {"Agent-Reflex": "", "GRPO": "--stages orpo --no-opd --updates 80"},
+            {"Agent-Reflex": "", "no card": "--no-sr --no-kr --no-ur --no-opd"},
         ),
         numbers=("noisy_success", "success"),
     ),

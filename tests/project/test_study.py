@@ -9,7 +9,7 @@ from helpers import ROOT
 from scripts import SCRIPTS
 
 from benchmarks import study
-from benchmarks.study_parts import claims, figures, headlines, tuning
+from benchmarks.study_parts import claims, figures, headlines, lessons, tuning
 from benchmarks.study_parts.experiments import EXPERIMENTS, SAME_START, Experiment, words_of
 from common.run import parse_args
 
@@ -235,3 +235,23 @@ def test_a_commands_folders_are_filled_in_and_its_json_stays_whole():
     command = """a.py --data {data}/x --env-args '{"thought": true}'"""
     words = words_of(command, {"data": "my files"})
     assert words == ["a.py", "--data", "my files/x", "--env-args", '{"thought": true}']
+
+
+def test_a_lesson_gives_its_two_commands_and_the_range_of_their_seeds():
+    def seed(ours, minutes):
+        after = dict.fromkeys(EXPERIMENTS["trca-rare"].arms, 0.2) | {"TRCA": ours}
+        return {
+            name: arm(0.1, value) | {"command": f"a.py --as {name}", **minutes}
+            for name, value in after.items()
+        }
+
+    seeds = {0: seed(0.4, {"minutes": 1}), 1: seed(0.9, {"minutes": 2}), 2: seed(0.5, {})}
+    lines = lessons.block("trca-rare", ["TRCA", "GRPO"], seeds).splitlines()
+    assert lines[1:3] == ["python a.py --as TRCA  # TRCA", "python a.py --as GRPO  # GRPO"]
+    assert lines[7:] == [
+        "| start | 10 (10 to 10) | 5 (5 to 5) |",
+        "| TRCA | 60 (40 to 90) | 30 (20 to 45) |",
+        "| GRPO | 20 (20 to 20) | 10 (10 to 10) |",
+        "",
+        "Together, the commands took at most 4.0 minutes on one core.",
+    ]
