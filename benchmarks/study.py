@@ -75,7 +75,8 @@ def finished(words: list[str], out: Path, threads: int) -> dict[str, Any]:
 
 def from_known_start(words: list[str], out: Path, threads: int, before: Any) -> dict[str, Any]:
     """Train, and evaluate only the result: evaluating the same start again would add a third."""
-    trained = finished([*words, "--eval-tasks", "2"], out, threads)
+    no_noise = ["--noise-tasks", "0"] if "--noise-tasks" in words else []  # nine more batches
+    trained = finished([*words, "--eval-tasks", "2", *no_noise], out, threads)
     model = ["--start-from", "", "--model", str(out / "model"), "--eval-only"]
     tested = finished([*words, *model], out.with_name(f"{out.name}-eval"), threads)
     if "minutes" in trained:  # an evaluation is never resumed, so it has its time
