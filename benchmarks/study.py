@@ -194,7 +194,7 @@ def report(results: Path = RESULTS) -> None:
     made, ours = tables(results), results.resolve() == RESULTS
     print("\n".join(f"{name}\n{table}" for name, table in made.items()))
     for name, experiment in EXPERIMENTS.items():
-        if name not in lessons.LESSONS and (seeds := figures.load(results / name)):
+        if seeds := figures.load(results / name):
             arms = {arm: [seed[arm] for seed in seeds.values()] for arm in experiment.arms}
             folder = ROOT / "docs" / "plots" if ours else results
             plots.draw(arms, [experiment.curve], name, folder / f"{name}.png")

@@ -134,17 +134,6 @@ EXPERIMENTS = {
     "roft-smol": Experiment(
         3, {"ROFT": "roft.py", "GRPO": f"cope.py --aux none --env swe {SAME_START}"}
     ),
-    "lesson-agent_reflex": Experiment(
-        3,
-        variants(
-            "agent_reflex.py --model tiny --noise-tasks 0",
-            {"Agent-Reflex": "", "no card": "--no-sr --no-kr --no-ur --no-opd"},
-        ),
-        numbers=("noisy_success", "success"),
-    ),
-    "lesson-deloop": Experiment(
-        3, variants("deloop.py --model tiny", {"DeLoop": "", "SFT": "--loss sft"}), **LOOPS
-    ),
     "cope-reductions": Experiment(
         5, variants("cope.py --model tiny --eval-split dev --no-invalid-filter", REDUCTIONS)
     ),

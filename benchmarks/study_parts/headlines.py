@@ -85,8 +85,9 @@ def draw(results: Results, path: Path) -> None:
             line.values(results).items(), ("0.8", "C1", "C0"), strict=True
         ):
             half = interval(seeds)[1] if len(seeds) > 1 else None
-            axes.bar(label, fmean(seeds), yerr=half, color=color, alpha=0.7, capsize=4)
-            axes.plot([label] * len(seeds), seeds, "k.", markersize=4)
+            tick = label.replace("-", "-\n")  # or a long name would overlap its neighbour
+            axes.bar(tick, fmean(seeds), yerr=half, color=color, alpha=0.7, capsize=4)
+            axes.plot([tick] * len(seeds), seeds, "k.", markersize=4)
         axes.set(ylim=(0, 102), ylabel=f"{line.measure}, %")
         axes.set_title(f"{line.method}\n{line.condition}", fontsize=10)
         axes.tick_params(axis="x", labelsize=9)

@@ -7,8 +7,6 @@ from .figures import Seed, markdown, outcome, rows
 
 LESSONS = {  # an experiment, and the two of its arms that a student runs
     "lesson-trca": ("trca-rare", ["TRCA", "GRPO"]),
-    "lesson-agent_reflex": ("lesson-agent_reflex", ["Agent-Reflex", "no card"]),
-    "lesson-deloop": ("lesson-deloop", ["DeLoop", "SFT"]),
 }
 
 

@@ -255,3 +255,11 @@ def test_a_lesson_gives_its_two_commands_and_the_range_of_their_seeds():
         "",
         "Together, the commands took at most 4.0 minutes on one core.",
     ]
+
+
+def test_each_lessons_line_to_change_is_in_its_script_once():
+    page = (ROOT / "docs" / "lessons.md").read_text("utf-8")
+    changes = re.findall(r"In `(\w+\.py)`, replace `(.*?)` with", page)
+    assert len(changes) == len(lessons.LESSONS)
+    for script, line in changes:
+        assert (ROOT / script).read_text("utf-8").count(line) == 1
