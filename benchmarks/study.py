@@ -75,7 +75,8 @@ def finished(words: list[str], out: Path, threads: int) -> dict[str, Any]:
 
 def from_known_start(words: list[str], out: Path, threads: int, before: Any) -> dict[str, Any]:
     """Train, and evaluate only the result: evaluating the same start again would add a third."""
-    no_noise = ["--noise-tasks", "0"] if "--noise-tasks" in words else []  # nine more batches
+    # Agent-Reflex's noise test takes minutes even on two tasks.
+    no_noise = ["--noise-tasks", "0"] if "--noise-tasks" in words else []
     trained = finished([*words, "--eval-tasks", "2", *no_noise], out, threads)
     model = ["--start-from", "", "--model", str(out / "model"), "--eval-only"]
     tested = finished([*words, *model], out.with_name(f"{out.name}-eval"), threads)

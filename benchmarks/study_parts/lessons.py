@@ -24,7 +24,7 @@ def block(name: str, arms: list[str], seeds: dict[int, Seed]) -> str:
     numbers = [main, f"greedy_{main}", *others]
     lines = [[f"{len(seeds)} seeds", *(f"`{number}`" for number in numbers)]]
     for label in shown[0]:
-        if label in arms or label not in experiment.arms:  # The others are the start and stages.
+        if label in arms or label not in experiment.arms:  # The start and stages are no arms.
             own = [seed[label] for seed in shown]
             cells = [
                 spread([outcome(phase, number) for phase in own]) if number in own[0] else ""
@@ -33,5 +33,5 @@ def block(name: str, arms: list[str], seeds: dict[int, Seed]) -> str:
             lines.append([label, *cells])
     timed = [seed for seed in seeds.values() if all("minutes" in seed[arm] for arm in arms)]
     longest = max(sum(seed[arm]["minutes"] for arm in arms) for seed in timed)
-    took = f"Together, the commands took at most {longest:.1f} minutes on one core."
+    took = f"In these seeds, the two commands took up to {longest:.1f} minutes in all, on one core."
     return f"```sh\n{commands}```\n\n{markdown(lines)}\n{took}\n"

@@ -253,7 +253,7 @@ def test_a_lesson_gives_its_two_commands_and_the_range_of_their_seeds():
         "| TRCA | 60 (40 to 90) | 30 (20 to 45) |",
         "| GRPO | 20 (20 to 20) | 10 (10 to 10) |",
         "",
-        "Together, the commands took at most 4.0 minutes on one core.",
+        "In these seeds, the two commands took up to 4.0 minutes in all, on one core.",
     ]
 
 
